@@ -12,13 +12,12 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 T = TypeVar("T", int, float)
 F = TypeVar("F", bound=Callable[..., Any])
 
 TEAM = 16  # a sub-group on Intel, half a warp on NVIDIA
+WARP = 2 * TEAM
+LINE = 128  # bytes
 
 
 class Pointer(Generic[T]):
@@ -98,7 +97,7 @@ def local(kind: type[P], count: int) -> P:
     """Shared by the group, aligned to 16 bytes, and not initialised."""
 
 
-def constant(words: NDArray[np.int32]) -> Words:
+def constant(words: tuple[int, ...]) -> Words:
     """A table that is compiled into the kernel."""
 
 
@@ -125,8 +124,12 @@ def store4(target: Pointer[T], source: Pointer[T]) -> None:
     """Four words out of registers, in one access. `target` is aligned to 16 bytes."""
 
 
+def prefetch(source: Pointer[Any]) -> None:
+    """A hint that the LINE bytes around it will soon be read."""
+
+
 def atomic_add(counter: Ints, term: int) -> int:
-    """Returns the old value. Device memory only: Arc cards have no atomics on the host's."""
+    """Returns the old value. Device or local memory only: Arc cards have no atomics on the host's."""
 
 
 # Working together. All threads of a group must reach a barrier or an exchange.
@@ -148,20 +151,23 @@ def lane_xor(value: T, mask: int) -> T:
 def lane_read(value: T, lane: int) -> T: ...
 
 
-def has_many_registers() -> bool:
-    """Whether a thread may hold a hundred values. Known when the kernel is compiled."""
+# Tensor cores, for a kernel whose tile says that it has them. A warp adds the product of 16 rows and 8 inputs to 128
+# sums. All operands are in registers. With g = t // 4 and i = t % 4, thread t gives words i and i + 4 of row g, then
+# those of row g + 8, and those of input g. Its sums are row g with inputs 2 i and 2 i + 1, then row g + 8 with them.
+def mma32(sums: Ints, rows: Words, inputs: Words) -> None:
+    """Of 32 signed bytes."""
 
 
-def has_tensor_cores() -> bool:
-    """Known when the kernel is compiled."""
+def mma16(sums: Ints, rows: Words, inputs: Words) -> None:
+    """Of 16 signed bytes. It reads only `rows[0]`, `rows[2]` and `inputs[0]`."""
 
 
-def mma(sums: Ints, a: int, b: int) -> None:
-    """Only with tensor cores: two teams add the product of 8 rows and 8 columns of 16 signed bytes to 64 sums.
+def mma_floats(sums: Floats, rows: Words, inputs: Words) -> None:
+    """Of 8 floats' bits. It ignores their last 13."""
 
-    Thread t of the 32 gives word t % 4 of row t // 4 and of column t // 4. Its two sums, in registers, are those of row
-    t // 4 with the columns from t % 4 * 2 on.
-    """
+
+def has_mma_floats() -> bool:
+    """Known when the kernel is loaded."""
 
 
 # Arithmetic, beside the operators and `int`, `float`, `min` and `max`.
@@ -175,6 +181,10 @@ def dp4a(a: int, b: int, total: int) -> int:
 
 def funnel(low: int, high: int, bits: int) -> int:
     """The low word of (high:low) >> bits, for 0 to 31 bits."""
+
+
+def has_permute() -> bool:
+    """Known when the kernel is compiled."""
 
 
 def permute(low: int, high: int, selectors: int) -> int:

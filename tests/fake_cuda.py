@@ -13,7 +13,7 @@ MAKERS = {
     "cuStreamEndCapture": "cuGraphDestroy",
     "cuGraphInstantiateWithFlags": "cuGraphExecDestroy",
 }
-ANSWERS = {"cuDeviceGetCount": 2, "cuDriverGetVersion": 12040, "cuDeviceGetAttribute": 8, "cuMemGetInfo_v2": 2**30}
+ANSWERS = {"cuDeviceGetCount": 2, "cuDriverGetVersion": 12040, "cuDeviceGetAttribute": 9, "cuMemGetInfo_v2": 2**30}
 NATIVE = {  # what the Cython side calls, with the number of its parameters
     "cuCtxSetCurrent": 1,
     "cuEventQuery": 1,
@@ -22,13 +22,22 @@ NATIVE = {  # what the Cython side calls, with the number of its parameters
     "cuGraphLaunch": 2,
     "cuStreamWaitEvent": 3,
     "cuMemcpyHtoDAsync_v2": 4,
-    "cuLaunchKernel": 11,
+    "cuLaunchKernelEx": 4,
 }
+
+
+class LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("sizes", ctypes.c_uint * 7),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.c_void_p),
+        ("attribute_count", ctypes.c_uint),
+    )
 
 
 class FakeCuda:
     def __init__(self):
-        self.failing, self.calls = set(), []
+        self.failing, self.calls, self.launches = set(), [], []
         self.retained, self.live, self.capturing = Counter(), {}, set()
         self._handles, self._context = count(2**32, 2**32), None
         for name, size in NATIVE.items():
@@ -56,6 +65,8 @@ class FakeCuda:
             assert self.live.pop(values[0]) == (name, self._context)
         elif name in ANSWERS:
             arguments[0].value = ANSWERS[name]
+        elif name == "cuLaunchKernelEx":
+            self.launches.append(LaunchConfig.from_buffer_copy(LaunchConfig.from_address(values[0])))
         elif name == "cuDeviceGet":
             arguments[0].value = values[1]
         elif name == "cuDevicePrimaryCtxRetain":

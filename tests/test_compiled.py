@@ -8,36 +8,37 @@ from importlib import metadata
 
 import pytest
 
-from kernels_gpu.catalog import COMPILED, KERNELS, TARGETS, VARIANTS
+from kernels_gpu.catalog import COMPILED, KERNELS, VARIANTS
 from kernels_gpu.compiler.build import MANIFEST, stale
 from kernels_gpu.compiler.checks import assemble_for_nvidia, compile_for_intel, float_widths
 
 
-def errors(check, *arguments):
+def errors(target, check, *arguments):
+    variants = KERNELS[target].values()
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        reports = threads.map(lambda variant: check(variant, *arguments), VARIANTS)
-        return {variant.name: report.error for variant, report in zip(VARIANTS, reports, strict=True) if report.error}
+        reports = threads.map(lambda variant: check(variant, *arguments), variants)
+        return {variant.name: report.error for variant, report in zip(variants, reports, strict=True) if report.error}
 
 
 def test_no_kernel_is_stale_or_left_over():
     assert [variant.name for variant in stale(VARIANTS)] == [], "Run python -m kernels_gpu.compiler"
-    expected = {variant.path(target) for variant in VARIANTS for target in TARGETS}
+    expected = {variant.path for variant in VARIANTS}
     assert set(COMPILED.iterdir()) == expected | {COMPILED / MANIFEST}
 
 
 def test_another_constant_makes_a_kernel_stale():
-    assert stale([replace(KERNELS["embed_Q8_0"], constants=KERNELS["embed_Q4_0"].constants)])
+    assert stale([replace(KERNELS["ptx"]["embed_Q8_0"], constants=KERNELS["ptx"]["embed_Q4_0"].constants)])
 
 
 def test_no_kernel_uses_float64():
-    assert set().union(*(float_widths(variant.code("spv")) for variant in VARIANTS)) == {16, 32}
-    assert [variant.name for variant in VARIANTS if b".f64" in variant.code("ptx")] == []
+    assert set().union(*(float_widths(variant.code()) for variant in KERNELS["spv"].values())) == {16, 32}
+    assert [name for name, variant in KERNELS["ptx"].items() if b".f64" in variant.code()] == []
 
 
 def test_every_kernel_compiles_for_the_arc_a770():
     if not shutil.which("ocloc"):
         pytest.skip("there is no ocloc; Debian's intel-opencl-icd has it")
-    assert errors(compile_for_intel, "acm-g10") == {}
+    assert errors("spv", compile_for_intel, "acm-g10") == {}
 
 
 def test_every_kernel_assembles_with_cuda_12_0_for_the_oldest_card():
@@ -45,4 +46,4 @@ def test_every_kernel_assembles_with_cuda_12_0_for_the_oldest_card():
         ptxas = metadata.distribution("nvidia-cuda-nvcc-cu12").locate_file("nvidia/cuda_nvcc/bin/ptxas")
     except metadata.PackageNotFoundError:
         pytest.skip("there is no ptxas of CUDA 12.0; Strata's `test` extra installs it")
-    assert errors(assemble_for_nvidia, "sm_75", str(ptxas)) == {}
+    assert errors("ptx", assemble_for_nvidia, "sm_75", str(ptxas)) == {}

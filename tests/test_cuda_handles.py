@@ -6,8 +6,7 @@ from kernels_gpu.drivers import DeviceError, open_driver
 from tests.fake_cuda import FakeCuda
 from tests.test_drivers import copying
 
-LAUNCHES = [copying(None, None, 0)]
-STREAM = 8  # among the arguments of a launch
+LAUNCHES = [copying(None, None, 0, "ptx")]
 
 
 @pytest.fixture
@@ -27,7 +26,7 @@ def test_an_opening_that_fails_keeps_nothing(cuda, function):
 
 
 @pytest.mark.parametrize(
-    "function", ["cuStreamBeginCapture_v2", "cuLaunchKernel", "cuStreamEndCapture", "cuGraphInstantiateWithFlags"]
+    "function", ["cuStreamBeginCapture_v2", "cuLaunchKernelEx", "cuStreamEndCapture", "cuGraphInstantiateWithFlags"]
 )
 def test_a_capture_that_fails_keeps_nothing_and_spares_the_kernels_stream(cuda, function):
     driver = open_driver("cuda")
@@ -37,7 +36,7 @@ def test_a_capture_that_fails_keeps_nothing_and_spares_the_kernels_stream(cuda, 
         driver.segment(LAUNCHES, 0, capture=True)
     assert cuda.live == before
     cuda.failing = set()
-    assert plain.launch() and cuda.last("cuLaunchKernel")[STREAM] != cuda.last("cuStreamBeginCapture_v2")[0]
+    assert plain.launch() and cuda.launches[-1].stream != cuda.last("cuStreamBeginCapture_v2")[0]
     assert driver.segment(LAUNCHES, 0, capture=True).launch() and cuda.last("cuGraphLaunch")[1] in before
     driver.close()
 
@@ -62,5 +61,22 @@ def test_without_the_copy_engine_copies_join_the_kernels_stream(cuda, monkeypatc
     assert driver.segment(LAUNCHES, 0, capture=False).launch() and driver.link.start_copy(1, 2, 3, 0)
     driver.raw_copy(1, 2, 3)
     copies = {cuda.last("cuMemcpyHtoDAsync_v2")[3], cuda.last("cuMemcpyAsync")[3]}
-    assert (copies == {cuda.last("cuLaunchKernel")[STREAM]}) == is_shared
+    assert (copies == {cuda.launches[-1].stream}) == is_shared
     driver.close()
+
+
+@pytest.mark.parametrize(("setting", "target", "early"), [("", b"sm_90", [0, 1, 1]), ("7.5", b"sm_75", [0, 0, 0])])
+def test_only_a_graph_on_a_recent_card_lets_launches_overlap(cuda, monkeypatch, setting, target, early):
+    monkeypatch.setenv("STRATA_CUDA_CAPABILITY", setting)
+    driver = open_driver("cuda")
+    driver.segment(LAUNCHES * 3, 0, capture=True)
+    assert driver.segment(LAUNCHES * 2, 0, capture=False).launch()
+    assert [launch.attribute_count for launch in cuda.launches] == [*early, 0, 0]
+    assert b".target " + target in cuda.last("cuModuleLoadData")[1]
+    driver.close()
+
+
+def test_an_unknown_capability_is_refused(cuda, monkeypatch):
+    monkeypatch.setenv("STRATA_CUDA_CAPABILITY", "ampere")
+    with pytest.raises(DeviceError, match=r"one of 7\.5, 8\.0, 9\.0"):
+        open_driver("cuda")

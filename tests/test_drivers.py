@@ -33,10 +33,10 @@ def driver(request):
     driver.close()
 
 
-def copying(source, target, words):
+def copying(source, target, words, code="spv"):
     arguments = {"source": source, "target": target, "words": words, "counters": target, "counter_words": 0}
     arguments |= {"host_tables": None, "tables": None, "table_words": 0}
-    return Launch(KERNELS["begin"], 1, arguments)
+    return Launch(KERNELS[code]["begin"], 1, arguments)
 
 
 def test_what_is_uploaded_comes_back(driver):
@@ -62,7 +62,9 @@ def test_copies_within_the_device_keep_their_order_unawaited(driver):
 def test_two_drivers_of_one_device_keep_their_arguments_and_outlive_each_other(gpu):
     def start(driver, words):
         target = driver.allocate(words.nbytes)
-        segment = driver.segment([copying(driver.store(words), target, len(words))] * 20, 0, driver.can_capture)
+        segment = driver.segment(
+            [copying(driver.store(words), target, len(words), driver.target)] * 20, 0, driver.can_capture
+        )
         return segment, target
 
     with closing(strict_driver(gpu)) as first, closing(strict_driver(gpu)) as second:
@@ -81,7 +83,7 @@ def test_without_the_copy_engine_copies_and_kernels_take_turns(gpu, monkeypatch)
     with closing(strict_driver(gpu)) as driver:
         words, there, back = driver.allocate(36, on_host=True), driver.allocate(36), driver.allocate(36)
         driver.view(words, np.int32)[:] = range(9)
-        segment = driver.segment([copying(there, back, 9)], 0, driver.can_capture)
+        segment = driver.segment([copying(there, back, 9, driver.target)], 0, driver.can_capture)
         assert driver.link.start_copy(there.address, words.address, 36, 0) and driver.link.seal_mark(0)
         assert driver.link.hold_kernels(0) and segment.launch()
         assert driver.download(back, np.int32).tolist() == list(range(9))
@@ -134,9 +136,9 @@ def test_a_driver_counts_its_own_memory(driver):
 def test_the_strict_driver_refuses_what_would_kill_a_real_card(driver):
     own, foreign = driver.allocate(64), np.zeros(16, np.int32)
     with pytest.raises(DeviceError, match="not inside an allocation"):
-        driver.segment([copying(Buffer(foreign.ctypes.data, 64, True), own, 1)], 0, False)
+        driver.segment([copying(Buffer(foreign.ctypes.data, 64, True), own, 1, driver.target)], 0, False)
     with pytest.raises(DeviceError, match="not aligned"):
-        driver.segment([copying(own.after(2), own, 1)], 0, False)
+        driver.segment([copying(own.after(2), own, 1, driver.target)], 0, False)
     for buffer in (own, replace(own, on_host=True)):
         with pytest.raises(DeviceError, match="cannot touch device memory"):
             driver.view(buffer)
@@ -145,14 +147,16 @@ def test_the_strict_driver_refuses_what_would_kill_a_real_card(driver):
 @pytest.mark.parametrize("gpu", GPUS)
 def test_the_strict_driver_finds_a_write_past_the_end(gpu):
     driver = strict_driver(gpu)
-    assert driver.segment([copying(driver.store(np.zeros(9, np.int32)), driver.allocate(32), 9)], 0, False).launch()
+    assert driver.segment(
+        [copying(driver.store(np.zeros(9, np.int32)), driver.allocate(32), 9, driver.target)], 0, False
+    ).launch()
     with pytest.raises(DeviceError, match=r"wrote beside the allocations of \[32\]"):
         driver.close()
 
 
 def test_a_launch_checks_its_arguments():
     with pytest.raises(TypeError, match="differs in"):
-        Launch(KERNELS["begin"], 1, {})
+        Launch(KERNELS["spv"]["begin"], 1, {})
     with pytest.raises(TypeError, match="must be a buffer"):
         copying(1234, None, 1).packed()
 

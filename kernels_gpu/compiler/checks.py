@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from kernels_gpu.catalog import Variant
+from kernels_gpu.drivers.ptx import fit
 
 OP_TYPE_FLOAT = 22
 
@@ -32,7 +33,7 @@ def float_widths(spirv: bytes) -> set[int]:
 def compile_for_intel(variant: Variant, device: str, ocloc: str = "ocloc") -> Report:
     """`device` is a name of ocloc's, such as acm-g10 (Arc A770), mtl or bmg."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.spv").write_bytes(variant.code("spv"))
+        Path(folder, "kernel.spv").write_bytes(variant.code())
         error, log = _run([ocloc, "compile", "-spirv_input", "-file", "kernel.spv", "-device", device], folder)
         binaries = b"".join(path.read_bytes() for path in Path(folder).glob("*.bin"))
     # New releases note spills in the binary's metadata; old ones only warn, and count registers of 32 bytes.
@@ -43,7 +44,7 @@ def compile_for_intel(variant: Variant, device: str, ocloc: str = "ocloc") -> Re
 
 def assemble_for_nvidia(variant: Variant, architecture: str, ptxas: str = "ptxas") -> Report:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "kernel.ptx").write_bytes(variant.code("ptx"))
+        Path(folder, "kernel.ptx").write_bytes(fit(variant, int(architecture.removeprefix("sm_"))))
         error, log = _run([ptxas, "--verbose", f"--gpu-name={architecture}", "kernel.ptx"], folder)
     return Report(error, sum(int(size) for size in re.findall(r"(\d+) bytes stack frame", log)))
 

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib import metadata
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +21,7 @@ from numba.cuda.cudadrv import nvvm
 
 from kernels_gpu.catalog import Variant
 from kernels_gpu.compiler.specialise import specialise
-from kernels_gpu.compiler.target import F32, GLOBAL, I16, I32, LOCAL, NOTHING, VOID, Target, call, new_array
+from kernels_gpu.compiler.target import F32, GLOBAL, I16, I32, LOCAL, NOTHING, VOID, Target, Typed, call, new_array
 from kernels_gpu.language import TEAM
 
 CAPABILITY = (7, 5)
@@ -84,20 +85,27 @@ class Ptx(Target):
     def host_fence(self, builder: Any) -> None:
         builder.asm(ir.FunctionType(VOID, []), "fence.acq_rel.sys;", "~{memory}", [], True)
 
-    def has_many_registers(self, builder: Any) -> Any:
+    def prefetch(self, builder: Any, source: Any) -> None:
+        builder.asm(ir.FunctionType(VOID, [source.type]), "prefetch.L2 [$0];", "l", [source], True)
+
+    def has_permute(self, builder: Any) -> Any:
         return ir.IntType(1)(1)
 
-    def has_tensor_cores(self, builder: Any) -> Any:
-        return ir.IntType(1)(1)
+    def has_mma_floats(self, builder: Any) -> Any:
+        text = "SINCE(80) mov.b32 $0, 1;\nBEFORE(80) mov.b32 $0, 0;\n"
+        return builder.icmp_unsigned("!=", builder.asm(ir.FunctionType(I32, []), text, "=r", [], False), I32(0))
 
-    def mma(self, builder: Any, sums: Any, a: Any, b: Any) -> None:
-        """The one shape that sm_75 has."""
-        cells = [builder.gep(sums, [I32(index)]) for index in range(2)]
-        text = "mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {$0, $1}, {$2}, {$3}, {$4, $5};"
-        kind = ir.FunctionType(ir.LiteralStructType([I32, I32]), [I32] * 4)
-        results = builder.asm(kind, text, "=r,=r,r,r,r,r", [a, b, *map(builder.load, cells)], True)
-        for index, cell in enumerate(cells):
-            builder.store(builder.extract_value(results, index), cell)
+    def type_mma32(self, sums: Any, rows: Any, inputs: Any) -> Typed:
+        new = "m16n8k32.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$4, $6, $5, $7}, {$8, $9}, {$0, $1, $2, $3}"
+        return NOTHING(sums, rows, inputs), partial(_mma, new, [*_old_mmas(0), *_old_mmas(1)], range(4), range(2))
+
+    def type_mma16(self, sums: Any, rows: Any, inputs: Any) -> Typed:
+        new = "m16n8k16.row.col.s32.s8.s8.s32 {$0, $1, $2, $3}, {$4, $6}, {$8}, {$0, $1, $2, $3}"
+        return NOTHING(sums, rows, inputs), partial(_mma, new, _old_mmas(0), (0, 0, 2, 2), (0, 0))
+
+    def type_mma_floats(self, sums: Any, rows: Any, inputs: Any) -> Typed:
+        new = "m16n8k8.row.col.f32.tf32.tf32.f32 {$0, $1, $2, $3}, {$4, $6, $5, $7}, {$8, $9}, {$0, $1, $2, $3}"
+        return NOTHING(sums, rows, inputs), partial(_mma, new, [], range(4), range(2))
 
     def dp4a(self, builder: Any, *values: Any) -> Any:
         return _instruction(builder, "dp4a.s32.s32", I32, *values)
@@ -134,6 +142,28 @@ class Ptx(Target):
 
     def cos(self, builder: Any, angle: Any) -> Any:
         return _instruction(builder, "cos.approx.f32", F32, angle)
+
+
+def _old_mmas(half: int) -> list[str]:
+    """Half of the bytes, in the one shape that sm_75 has."""
+    cells = {"{$0, $1}": 4 + half, "{$2, $3}": 6 + half}
+    return [f"m8n8k16.row.col.s32.s8.s8.s32 {sums}, {{${row}}}, {{${8 + half}}}, {sums}" for sums, row in cells.items()]
+
+
+def _mma(
+    new: str, old: list[str], row_words: Iterable[int], input_words: Iterable[int],
+    builder: Any, sums: Any, rows: Any, inputs: Any,
+) -> None:  # fmt: skip
+    """Operands 0 to 3 are the sums, 4 to 7 the rows' words, and 8 and 9 the inputs'. The loader picks the lines."""
+    cells = [builder.gep(sums, [I32(index)]) for index in range(4)]
+    words = [builder.gep(base, [I32(i)]) for base, own in ((rows, row_words), (inputs, input_words)) for i in own]
+    values, kind = [builder.load(pointer) for pointer in words + cells], sums.type.pointee
+    text = f"SINCE(80) mma.sync.aligned.{new};\n" + "".join(f"BEFORE(80) mma.sync.aligned.{each};\n" for each in old)
+    constraints = ("=f," if kind == F32 else "=r,") * 4 + "r," * 6 + "0,1,2,3"
+    signature = ir.FunctionType(ir.LiteralStructType([kind] * 4), [value.type for value in values])
+    results = builder.asm(signature, text, constraints, values, True)
+    for index, cell in enumerate(cells):
+        builder.store(builder.extract_value(results, index), cell)
 
 
 def _instruction(builder: Any, name: str, result: Any, *values: Any) -> Any:

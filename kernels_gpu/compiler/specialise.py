@@ -169,7 +169,7 @@ class _Calls(ast.NodeTransformer):
             return ast.Call(name, [self.visit(argument) for argument in node.args], [])
         if callee not in STATIC_PRIMITIVES:
             return self.call(callee.__name__, *node.args)
-        static = tuple(_hashable(argument.value) for argument in node.args if isinstance(argument, ast.Constant))
+        static = tuple(_static(argument.value) for argument in node.args if isinstance(argument, ast.Constant))
         dynamic = [argument for argument in node.args if not isinstance(argument, ast.Constant)]
         return self.call(callee.__name__, *dynamic, static=static)
 
@@ -189,8 +189,8 @@ def _value(node: ast.expr) -> Any:
     return node.value
 
 
-def _hashable(value: Any) -> Any:
-    return tuple(value.tolist()) if isinstance(value, np.ndarray) else getattr(value, "element", value)
+def _static(value: Any) -> Any:
+    return getattr(value, "element", value)
 
 
 def _digest(text: str) -> str:

@@ -41,7 +41,7 @@ from numba_dpex.kernel_api_impl.spirv.target import LLVM_SPIRV_ARGS
 
 from kernels_gpu.catalog import Variant
 from kernels_gpu.compiler.specialise import specialise
-from kernels_gpu.compiler.target import F32, I16, I32, I64, NOTHING, VOID, Target, call, new_array
+from kernels_gpu.compiler.target import F32, I16, I32, I64, LOCAL, NOTHING, VOID, Target, call, new_array
 from kernels_gpu.language import TEAM
 
 DEVICE, WORK_GROUP, SUB_GROUP = I32(1), I32(2), I32(3)  # scopes
@@ -84,7 +84,9 @@ class Spirv(Target):
         return _builtin(builder, f"GroupNonUniformShuffle{'Xor' * xor}", "iij", I32, SUB_GROUP, word, lane)
 
     def atomic_add(self, builder: Any, counter: Any, term: Any) -> Any:
-        return _builtin(builder, "AtomicIAdd", "PU3AS1iiii", I32, counter, DEVICE, RELAXED, term)
+        space = counter.type.addrspace
+        scope = WORK_GROUP if space == LOCAL else DEVICE
+        return _builtin(builder, "AtomicIAdd", f"PU3AS{space}iiii", I32, counter, scope, RELAXED, term)
 
     def thread(self, builder: Any) -> Any:
         return builder.trunc(_builtin(builder, "BuiltInLocalInvocationId", "i", I64, I32(0)), I32)
@@ -101,14 +103,11 @@ class Spirv(Target):
     def host_fence(self, builder: Any) -> None:
         """Nothing to emit: this driver lets the host look only when the kernel has ended."""
 
-    def has_many_registers(self, builder: Any) -> Any:
-        return ir.IntType(1)(0)
+    def prefetch(self, builder: Any, source: Any) -> None:
+        """Nothing to emit: it is a hint, and there has been no card to show that it helps."""
 
-    def has_tensor_cores(self, builder: Any) -> Any:
+    def has_permute(self, builder: Any) -> Any:
         return ir.IntType(1)(0)
-
-    def mma(self, builder: Any, sums: Any, a: Any, b: Any) -> None:
-        """Nothing to emit: it lies in a branch that is never taken."""
 
     def dp4a(self, builder: Any, a: Any, b: Any, total: Any) -> Any:
         return builder.add(_builtin(builder, "SDotKHR", "iii", I32, a, b, PACKED_BYTES), total)
@@ -117,14 +116,9 @@ class Spirv(Target):
         # Two shifts, since one by 32 is undefined. The sum keeps LLVM from forming an intrinsic that SPIR-V lacks.
         return builder.add(builder.lshr(low, bits), builder.shl(builder.shl(high, I32(1)), builder.sub(I32(31), bits)))
 
-    def permute(self, builder: Any, low: Any, high: Any, selectors: Any) -> Any:
-        result = I32(0)
-        for index in range(4):
-            own = builder.lshr(selectors, I32(4 * index))
-            word = builder.select(builder.icmp_unsigned("==", builder.and_(own, I32(4)), I32(0)), low, high)
-            byte = builder.and_(builder.lshr(word, builder.shl(builder.and_(own, I32(3)), I32(3))), I32(0xFF))
-            result = builder.or_(result, builder.shl(byte, I32(8 * index)))
-        return result
+    def permute(self, builder: Any, *values: Any) -> Any:
+        """It lies in a branch that is never taken."""
+        return I32(ir.Undefined)
 
     def from_half(self, builder: Any, bits: Any) -> Any:
         return builder.fpext(builder.bitcast(builder.trunc(bits, I16), ir.HalfType()), F32)

@@ -38,8 +38,8 @@ SIGNATURES = {
     "barrier": NOTHING(),
     "fence": NOTHING(),
     "host_fence": NOTHING(),
-    "has_many_registers": types.boolean(),
-    "has_tensor_cores": types.boolean(),
+    "has_mma_floats": types.boolean(),
+    "has_permute": types.boolean(),
     "dp4a": INT(INT, INT, INT),
     "funnel": INT(INT, INT, INT),
     "permute": INT(INT, INT, INT),
@@ -80,7 +80,7 @@ class Target(ABC):
     def exchange(self, builder: Any, word: Any, lane: Any, xor: bool) -> Any: ...
 
     @abstractmethod
-    def mma(self, builder: Any, sums: Any, a: Any, b: Any) -> None: ...
+    def prefetch(self, builder: Any, source: Any) -> None: ...
 
     @abstractmethod
     def atomic_add(self, builder: Any, counter: Any, term: Any) -> Any: ...
@@ -166,8 +166,8 @@ class Target(ABC):
     def type_lane_read(self, value: Any, lane: Any) -> Typed:
         return value(value, INT), lambda b, x, i: b.bitcast(self.exchange(b, b.bitcast(x, I32), i, False), x.type)
 
-    def type_mma(self, sums: Any, a: Any, b: Any) -> Typed:
-        return NOTHING(sums, INT, INT), self.mma
+    def type_prefetch(self, source: Any) -> Typed:
+        return NOTHING(source), self.prefetch
 
     def type_atomic_add(self, counter: Any, term: Any) -> Typed:
         return INT(counter, INT), self.atomic_add

@@ -25,7 +25,7 @@ def main(suffix: str) -> None:
     variants: list[Variant] = pickle.load(sys.stdin.buffer)
     for variant in variants:
         began, code = time.perf_counter(), target.compile(variant)
-        variant.path(suffix).write_bytes(lzma.compress(code))
+        variant.path.write_bytes(lzma.compress(code))
         print(f"{variant.name}.{suffix}: {len(code):,} bytes in {time.perf_counter() - began:.1f} s", flush=True)
 
 

@@ -60,6 +60,9 @@ class Launch:
     kernel: Variant
     groups: int
     arguments: dict[str, Argument]
+    weights: Buffer | None = None  # a hint: its groups read these in order, and no kernel writes them
+    is_beside: bool = False  # it may run together with the launch before it: neither touches what the other writes
+    clock: Buffer | None = None  # gets its start and its end in nanoseconds, if the driver `has_clock`
 
     def __post_init__(self) -> None:
         if self.arguments.keys() != self.kernel.parameters.keys():
@@ -93,6 +96,7 @@ class Driver(ABC):
     """
 
     name: str
+    target: str  # of the kernels that it loads
     runtime: str  # and its version, in words
     pci_address: str | None = None  # where the runtime tells it
     pci_device_id: int | None = None  # likewise
@@ -105,6 +109,7 @@ class Driver(ABC):
     is_cpu: bool = False  # its cores are the host's too
     wants_sync: bool = False  # a window may never start if it is launched behind unfinished work
     can_capture: bool = False
+    has_clock: bool = False
     link: Link
     patience: float = 30.0  # seconds that any wait may take
 

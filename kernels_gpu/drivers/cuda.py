@@ -13,6 +13,7 @@ What this relies on, by the driver API's reference:
 
 import ctypes
 import mmap
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
@@ -23,6 +24,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels_gpu.catalog import Variant
+from kernels_gpu.drivers import ptx
 from kernels_gpu.drivers.base import (
     ALIGNMENT,
     SLACK,
@@ -39,6 +41,7 @@ from kernels_gpu.drivers.segment import CudaSegment, Segment
 
 LIBRARIES = ("libcuda.so.1", "/usr/local/nvidia/lib64/libcuda.so.1")  # the second is where containers mount it
 OLDEST_DRIVER, OLDEST_CAPABILITY = 12000, (7, 5)
+OVERLAPPING_DRIVER = 12030  # from which a graph can hold launches that overlap
 CONTEXT_BYTES, CONTEXT_BYTES_EACH = 256 * 2**20, 2 * 2**20  # and for each multiprocessor, its threads' stacks
 # From cuda.h
 ERROR_OUT_OF_MEMORY, ERROR_STUB_LIBRARY, ERROR_NO_DEVICE, ERROR_NOT_READY = 2, 34, 100, 600
@@ -58,8 +61,17 @@ def _library() -> ctypes.CDLL:
     raise NoDevice("NVIDIA's driver is not installed: there is no libcuda.so.1.")
 
 
+def _pretended_capability() -> int | None:
+    """So that one card can test the code that older ones get."""
+    choices = {f"{target / 10}": target for target in ptx.TARGETS}
+    if (text := os.environ.get("STRATA_CUDA_CAPABILITY", "")) and text not in choices:
+        raise DeviceError(f"STRATA_CUDA_CAPABILITY is {text!r}. Unset it, or give one of {', '.join(choices)}.")
+    return choices.get(text)
+
+
 class CudaDriver(Driver):
-    can_capture = True
+    target = "ptx"
+    can_capture = has_clock = True
     code_bytes = 200 * 2**20  # the flagship model takes 180 on an H100
 
     def __init__(self, index: int) -> None:
@@ -88,10 +100,10 @@ class CudaDriver(Driver):
             raise
 
     def segment(self, launches: Sequence[Launch], mark: int, capture: bool) -> Segment:
-        handles = [self._load(launch.kernel) for launch in launches]
+        handles, riders = [self._load(launch.kernel) for launch in launches], list(map(ptx.riders, launches))
 
         def on(stream: c_void_p) -> CudaSegment:
-            return CudaSegment(launches, handles, self._library, self._context.value or 0, stream.value or 0)
+            return CudaSegment(launches, handles, riders, self._library, self._context.value or 0, stream.value or 0)
 
         segment = on(self._kernel_stream)
         if capture:
@@ -173,6 +185,7 @@ class CudaDriver(Driver):
         with ExitStack() as passing:
             stream, graph = self._stream(passing), c_void_p()
             segment = segment_on(stream)
+            segment.overlaps = self._overlaps
             self._call("cuStreamBeginCapture_v2", stream, CAPTURE_THREAD_LOCAL)
             try:
                 segment.launch()
@@ -192,13 +205,16 @@ class CudaDriver(Driver):
         major, minor = map(self._attribute, CAPABILITY_ATTRIBUTES)
         if (major, minor) < OLDEST_CAPABILITY:
             raise DeviceError(f"{self.name} has compute capability {major}.{minor}; Strata needs 7.5 (GTX 16, RTX 20).")
+        self._capability = min(10 * major + minor, _pretended_capability() or ptx.TARGETS[-1])
+        self._overlaps = self._capability >= ptx.OVERLAPPING and version >= OVERLAPPING_DRIVER
 
     def _attribute(self, key: int) -> int:
         return self._get("cuDeviceGetAttribute", c_int, key, self._device)
 
     def _load(self, kernel: Variant) -> int:
         if kernel not in self._kernels:
-            module = self._create(self._cleanup, "cuModuleLoadData", "cuModuleUnload", kernel.code("ptx"))
+            code = ptx.fit(kernel, self._capability)
+            module = self._create(self._cleanup, "cuModuleLoadData", "cuModuleUnload", code)
             self._kernels[kernel] = self._get("cuModuleGetFunction", c_void_p, module, kernel.name.encode())
         return self._kernels[kernel]
 

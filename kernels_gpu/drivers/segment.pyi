@@ -22,8 +22,15 @@ class Segment:
 
 class CudaSegment(Segment):
     graph: int
+    overlaps: bool
     def __init__(
-        self, launches: Sequence[Launch], handles: Sequence[int], library: ctypes.CDLL, context: int, stream: int
+        self,
+        launches: Sequence[Launch],
+        handles: Sequence[int],
+        riders: Sequence[Sequence[int]],
+        library: ctypes.CDLL,
+        context: int,
+        stream: int,
     ) -> None: ...
 
 class SyclSegment(Segment):

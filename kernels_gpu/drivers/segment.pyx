@@ -51,14 +51,23 @@ cdef size_t entry_point(library, name) except 0:
     return ctypes.cast(getattr(library, name), ctypes.c_void_p).value
 
 
+cdef struct CudaAttribute:  # CUlaunchAttribute
+    uint64_t key
+    uint64_t value[8]
+
+
+cdef struct CudaConfig:  # CUlaunchConfig
+    unsigned groups_x, groups_y, groups_z, threads_x, threads_y, threads_z, shared_bytes
+    void* stream
+    CudaAttribute* attributes
+    unsigned attribute_count
+
+
 ctypedef int (*CudaCall)(void* handle) noexcept nogil
 ctypedef int (*CudaGraphLaunch)(void* graph, void* stream) noexcept nogil
-ctypedef int (*CudaLaunch)(
-    void* kernel, unsigned groups_x, unsigned groups_y, unsigned groups_z, unsigned threads_x, unsigned threads_y,
-    unsigned threads_z, unsigned shared_bytes, void* stream, void** arguments, void** extra,
-) noexcept nogil
+ctypedef int (*CudaLaunch)(const CudaConfig* config, void* kernel, void** arguments, void** extra) noexcept nogil
 
-cdef int CUDA_ERROR_NOT_READY = 600
+cdef int CUDA_ERROR_NOT_READY = 600, CUDA_PROGRAMMATIC_SERIALIZATION = 6
 
 
 cdef class CudaSegment(Segment):
@@ -67,28 +76,41 @@ cdef class CudaSegment(Segment):
     cdef CudaGraphLaunch launch_graph
     cdef size_t context, stream
     cdef public size_t graph  # once it is set, it replaces the launches
+    cdef public bint overlaps  # each launch may start before the last has ended, and waits for it by itself
 
-    def __init__(self, launches, handles, library, size_t context, size_t stream):
+    def __init__(self, launches, handles, riders, library, size_t context, size_t stream):
+        """`riders` are further arguments of each launch."""
         Segment.__init__(self, launches, handles, (0, 0, 0))
+        cdef Entry* entry = self.entries
+        for launch, own in zip(launches, riders, strict=True):
+            if entry.count + len(own) > MAX_ARGUMENTS:
+                raise ValueError(f"{launch.kernel.name} has more than {MAX_ARGUMENTS} arguments")
+            for value in own:
+                entry.values[entry.count] = value
+                entry.count += 1
+            entry += 1
         self.context, self.stream, self.is_coherent = context, stream, True
         self.set_context = <CudaCall>entry_point(library, "cuCtxSetCurrent")
         self.query_stream = <CudaCall>entry_point(library, "cuStreamQuery")
-        self.launch_kernel = <CudaLaunch>entry_point(library, "cuLaunchKernel")
+        self.launch_kernel = <CudaLaunch>entry_point(library, "cuLaunchKernelEx")
         self.launch_graph = <CudaGraphLaunch>entry_point(library, "cuGraphLaunch")
 
     cdef bint submit(self) noexcept nogil:
         cdef void* arguments[MAX_ARGUMENTS]
         cdef Entry* entry = self.entries
+        cdef CudaAttribute early
+        cdef CudaConfig config = CudaConfig(0, 1, 1, 0, 1, 1, 0, <void*>self.stream, &early, 0)
         self.error = self.set_context(<void*>self.context)  # it belongs to the thread
         if self.graph and not self.error:
             self.error = self.launch_graph(<void*>self.graph, <void*>self.stream)
             return not self.error
+        early.key, early.value[0] = CUDA_PROGRAMMATIC_SERIALIZATION, 1
         while entry < self.entries + self.count and not self.error:
             for i in range(entry.count):
                 arguments[i] = &entry.values[i]
-            self.error = self.launch_kernel(
-                entry.kernel, entry.groups, 1, 1, entry.threads, 1, 1, 0, <void*>self.stream, arguments, NULL
-            )
+            config.groups_x, config.threads_x = entry.groups, entry.threads
+            self.error = self.launch_kernel(&config, entry.kernel, arguments, NULL)
+            config.attribute_count = self.overlaps
             entry += 1
         return not self.error
 

@@ -47,6 +47,7 @@ class StrictDriver(Driver):
         self.name, self.free_memory, self.patience = inner.name, inner.free_memory, inner.patience
         self.largest_allocation, self.can_capture = inner.largest_allocation, inner.can_capture
         self.runtime, self.total_memory, self.is_cpu = inner.runtime, inner.total_memory, inner.is_cpu
+        self.target, self.has_clock = inner.target, inner.has_clock
         self._cleanup.callback(inner.close)
         self._poison = inner.allocate(POISONED_BYTES, on_host=True)
         inner.view(self._poison)[:] = POISON

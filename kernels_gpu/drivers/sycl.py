@@ -158,7 +158,7 @@ def _context(device: Any) -> Any:
 def _kernel(device: Any, kernel: Variant) -> tuple[Any, Any]:
     dpctl = _dpctl()
     try:
-        program = dpctl.program.create_program_from_spirv(dpctl.SyclQueue(_context(device), device), kernel.code("spv"))
+        program = dpctl.program.create_program_from_spirv(dpctl.SyclQueue(_context(device), device), kernel.code())
     except dpctl.program.SyclProgramCompilationError as error:
         raise DeviceError(f"{device.name} cannot build the kernel {kernel.name}; {DETAILS}.") from error
     if not program.has_sycl_kernel(kernel.name):
@@ -167,6 +167,8 @@ def _kernel(device: Any, kernel: Variant) -> tuple[Any, Any]:
 
 
 class SyclDriver(Driver):
+    target = "spv"
+
     def __init__(self, device: Any) -> None:
         super().__init__()
         dpctl, self._library, self._device, self.name = _dpctl(), _library(), device, device.name.strip()

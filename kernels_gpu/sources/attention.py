@@ -1,6 +1,13 @@
-"""Attention over paged keys and values: [pages, key heads, PAGE, head size]."""
+"""Attention over the keys and values that `append` has stored. The heads of one key head share their reading.
+
+A group sweeps over a row's positions a tile at a time: it scores the keys, turns the scores into weights, and adds up
+the values. For that last part it forms crews, which take turns, and in which a thread has four entries of all heads.
+"""
+
+from dataclasses import dataclass
 
 from kernels_gpu.language import (
+    LINE,
     TEAM,
     Bytes,
     Columns,
@@ -13,9 +20,9 @@ from kernels_gpu.language import (
     exp,
     fma,
     group,
-    lane_read,
     load4,
     local,
+    prefetch,
     present,
     registers,
     store4,
@@ -23,10 +30,9 @@ from kernels_gpu.language import (
     unroll,
     wide,
 )
+from kernels_gpu.sources.append import cached_row
 from kernels_gpu.sources.common import (
     LOWEST,
-    PAGE,
-    PAGES,
     POSITION,
     ROW_COUNT,
     ceil_div,
@@ -37,90 +43,136 @@ from kernels_gpu.sources.common import (
     team_max,
     team_sum,
 )
-from kernels_gpu.sources.heads import MAX_HEAD, inverse_rms, load_cached, score, spread, store_cached, turn
+from kernels_gpu.sources.heads import BUNCH, MAX_HEAD, load_cached, score, spread
 
-THREADS = 128
-TEAMS = THREADS // TEAM
 # What some positions gave one query: the highest score, the sum of exp(score - peak), and the values weighted so.
-PEAK, TOTAL, SUMS = 0, 1, 4
+# SHRINK is the factor of the sums, for the tile that has just raised the peak.
+PEAK, TOTAL, SHRINK, SUMS = 0, 1, 2, 4
 PART = SUMS + MAX_HEAD
+MERGED = 8  # parts that are loaded at once
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sweep:
+    threads: int
+    keys_each: int  # of four neighbours
+    bunches: int  # of heads
+
+    @property
+    def heads(self) -> int:
+        return BUNCH * self.bunches
+
+    @property
+    def keys(self) -> int:
+        """In a tile."""
+        return self.threads // 4 * self.keys_each
+
+    @property
+    def pitch(self) -> int:
+        """From one head's weights to the next's."""
+        return self.keys + 8
 
 
 @device
-def cached_row(window: Ints, page_table: Ints, row: int, key_head: int, key_heads: int, position: int) -> int:
-    page = page_table[row_field(window, row, PAGES) + position // PAGE]
-    return (page * key_heads + key_head) * PAGE + position % PAGE
+def prefetch_row(cache: Bytes, place: int, head_size: int, *, bits: int) -> None:
+    for offset in range(0, head_size * bits // 8, LINE):
+        prefetch(cache + wide(place) * (head_size * bits // 8) + offset)
 
 
 @device
-def append(
-    q: Columns, q_stride: int, q_step: int, k: Columns, k_stride: int, v: Columns, v_stride: int,
-    window: Ints, page_table: Ints, heads: int, key_heads: int, head_size: int,
-    q_norm: Floats, k_norm: Floats, epsilon: float, turns: Ints, turning: int, neighbours: int, scale: float,
-    queries: Floats, keys: Bytes, key_scales: Halves, values: Bytes, value_scales: Halves,
-    *, key_bits: int, value_bits: int,
+def score_tile(
+    weights: Floats, asked: Floats, heads: int, keys: Bytes, scales: Halves, places: Words, seen: int, head_size: int,
+    *, sweep: Sweep, bits: int,
 ) -> None:  # fmt: skip
-    """Turns q into `queries`, and puts turned k and plain v into the cache. `q_step` is from head to head.
-
-    Teams: one for each 64 entries of a head of q, k or v, times rows.
-    """
-    quarters, all_heads = ceil_div(head_size, 4 * TEAM), heads + 2 * key_heads
-    team = group() * TEAMS + thread() // TEAM
-    row, head = min(team // quarters // all_heads, window[ROW_COUNT] - 1), team // quarters % all_heads
-    first, position = team % quarters * 4 * TEAM + thread() % TEAM * 4, row_field(window, row, POSITION)
-    valid = team // quarters // all_heads == row and first < head_size
-    is_query, is_value = head < heads, head >= heads + key_heads
-    key_head = 0 if is_query else (head - heads) % key_heads
-    source = q + row * q_stride + head * q_step
-    if not is_query:
-        source = (v + row * v_stride if is_value else k + row * k_stride) + key_head * head_size
-    first, four = min(first, head_size - 4), registers(Floats, 4)
-    inverse = inverse_rms(source, head_size, epsilon) if present(q_norm) else 1.0
-    turn(four, source, first, q_norm if is_query else k_norm, inverse, turns, turning, neighbours, position)
-    spread(four, bits=key_bits)
-    at = wide(cached_row(window, page_table, row, key_head, key_heads, position)) * head_size + first
-    store_cached(keys, key_scales, at, four, valid and not is_query and not is_value, bits=key_bits)
-    for i in unroll(4):
-        if valid and is_query:
-            queries[(row * heads + head) * head_size + first + i] = scale * four[i]
-        four[i] = source[first + i]
-    spread(four, bits=value_bits)
-    store_cached(values, value_scales, at, four, valid and is_value, bits=value_bits)
+    own_places, scores = registers(Ints, sweep.keys_each), registers(Floats, sweep.bunches * sweep.keys_each)
+    for own in unroll(sweep.keys_each):
+        own_places[own] = places[thread() // 4 + own * (sweep.threads // 4)]
+    score(
+        scores, asked, heads, keys, scales, own_places, head_size,
+        each=sweep.keys_each, bunches=sweep.bunches, bits=bits,
+    )  # fmt: skip
+    for own in unroll(sweep.bunches * sweep.keys_each):
+        head = thread() % 4 + own // sweep.keys_each * BUNCH
+        key = thread() // 4 + own % sweep.keys_each * (sweep.threads // 4)
+        weights[head * sweep.pitch + key] = scores[own] if key < seen else LOWEST
 
 
 @device
-def add_values(
-    sums: Floats, shrink: float, weight: float, values: Bytes, scales: Halves, place: int, head_size: int, *, bits: int
-) -> None:
-    """sums = shrink * sums + the values at the team's places, each by the weight that its lane holds."""
-    for first in range(0, head_size, 4 * TEAM):
-        entry = first + thread() % TEAM * 4
-        four, value = registers(Floats, 4), registers(Floats, 4)
-        load4(four, sums + entry)
-        for i in unroll(4):
-            four[i] *= shrink
-        for lane in unroll(TEAM):
-            at = wide(lane_read(place, lane)) * head_size + min(entry, head_size - 4)
-            load_cached(value, values, scales, at, count=4, bits=bits)
-            share = lane_read(weight, lane)
-            for i in unroll(4):
-                four[i] = fma(share, value[i], four[i])
-        store4(sums + entry, four)
+def weigh_tile(weights: Floats, notes: Floats, *, sweep: Sweep) -> None:
+    """A team for each head."""
+    for first in range(0, sweep.heads, sweep.threads // TEAM):
+        head, scores = min(first + thread() // TEAM, sweep.heads - 1), registers(Floats, sweep.keys // TEAM)
+        own, note = weights + head * sweep.pitch + thread() % TEAM, notes + SUMS * head
+        is_own, before = head == first + thread() // TEAM, note[PEAK]
+        peak, total = before, 0.0
+        for i in unroll(sweep.keys // TEAM):
+            scores[i] = own[i * TEAM]
+            peak = max(peak, scores[i])
+        peak = team_max(peak)
+        for i in unroll(sweep.keys // TEAM):
+            weight = exp(scores[i] - peak)
+            total += weight
+            if is_own:
+                own[i * TEAM] = weight
+        total = team_sum(total)
+        if is_own and thread() % TEAM == 0:
+            note[PEAK] = peak
+            note[SHRINK] = exp(before - peak)
+            note[TOTAL] = fma(note[TOTAL], note[SHRINK], total)
+
+
+@device
+def add_tile(
+    sums: Floats, weights: Floats, notes: Floats, heads: int, values: Bytes, scales: Halves, places: Words, seen: int,
+    head_size: int, *, sweep: Sweep, bits: int,
+) -> None:  # fmt: skip
+    crew, crews, entry = 4 * thread() // head_size, 4 * sweep.threads // head_size, 4 * thread() % head_size
+    for i in unroll(4 * sweep.heads):
+        sums[i] *= notes[i // 4 * SUMS + SHRINK]
+    for first in range(4 * crew, seen if crew < crews else 0, 4 * crews):
+        own_places, entries, shares = registers(Words, 4), registers(Floats, 16), registers(Floats, 4)
+        load4(own_places, places + first)
+        for key in unroll(4):
+            at = wide(own_places[key]) * head_size + entry
+            load_cached(entries + 4 * key, values, scales, at, count=4, bits=bits)
+        for bunch in unroll(sweep.bunches):
+            if bunch == 0 or heads > BUNCH * bunch:
+                for head in unroll(BUNCH):
+                    own = sums + 4 * (BUNCH * bunch + head)
+                    load4(shares, weights + first + (BUNCH * bunch + head) * sweep.pitch)
+                    for i in unroll(16):
+                        own[i % 4] = fma(shares[i // 4], entries[i], own[i % 4])
+
+
+@device
+def pool_crews(by_crew: Floats, sums: Floats, head_size: int, *, threads: int) -> None:
+    """A bunch's sums, as [crews, BUNCH, head size]."""
+    crew = 4 * thread() // head_size
+    barrier()
+    if crew < 4 * threads // head_size:
+        for head in unroll(BUNCH):
+            store4(by_crew + (crew * BUNCH + head) * head_size + 4 * thread() % head_size, sums + 4 * head)
+    barrier()
 
 
 @device
 def merge(merged: Floats, parts: Floats, count: int, entry: int) -> None:
     """Several parts into one, of whose sums this thread gets the four from `entry` on."""
-    four = registers(Floats, 4)
     merged[PEAK] = LOWEST
-    for index in range(count):
-        merged[PEAK] = max(merged[PEAK], parts[index * PART + PEAK])
-    for index in range(count):
-        weight = exp(parts[index * PART + PEAK] - merged[PEAK])
-        merged[TOTAL] = fma(weight, parts[index * PART + TOTAL], merged[TOTAL])
-        load4(four, parts + index * PART + SUMS + entry)
+    for first in range(0, count, MERGED):
+        before = merged[PEAK]
+        for i in unroll(MERGED):
+            merged[PEAK] = max(merged[PEAK], parts[min(first + i, count - 1) * PART + PEAK])
+        merged[TOTAL] *= exp(before - merged[PEAK])
         for i in unroll(4):
-            merged[SUMS + i] = fma(weight, four[i], merged[SUMS + i])
+            merged[SUMS + i] *= exp(before - merged[PEAK])
+        for step in unroll(MERGED):
+            part, four = parts + min(first + step, count - 1) * PART, registers(Floats, 4)
+            weight = exp(part[PEAK] - merged[PEAK]) * float(int(first + step < count))
+            merged[TOTAL] = fma(weight, part[TOTAL], merged[TOTAL])
+            load4(four, part + SUMS + entry)
+            for i in unroll(4):
+                merged[SUMS + i] = fma(weight, four[i], merged[SUMS + i])
 
 
 @device
@@ -140,57 +192,78 @@ def attend(
     window: Ints, page_table: Ints, heads: int, key_heads: int, head_size: int,
     blocks: Floats, kept: int, block_size: int, gates: Columns, q_stride: int, q_step: int,
     most_splits: int, parts: Floats, arrivals: Ints, out: Floats, codes: Words, scales: Floats,
-    *, key_bits: int, value_bits: int,
+    *, key_bits: int, value_bits: int, sweep: Sweep,
 ) -> None:  # fmt: skip
-    """Groups: splits, times heads, times rows. A row's splits follow from its own length, and so its bits do.
+    """Groups: splits, times bands of a key head's heads, times key heads, times rows.
 
-    A row that has more than `kept` complete blocks sees those that `blocks` lists for it, and what follows them all.
+    A row's splits follow from its own length, and so its bits do. A row that has more than `kept` complete blocks sees
+    those that `blocks` lists for it, and what follows them all.
     """
-    query, by_team = local(Floats, MAX_HEAD), local(Floats, TEAMS * PART)
-    index, split = group() // most_splits, group() % most_splits
-    row, key_head = index // heads, index % heads // (heads // key_heads)
+    asked, weights = local(Floats, sweep.heads * MAX_HEAD), local(Floats, sweep.heads * sweep.pitch)
+    places, notes = local(Words, sweep.keys), local(Floats, sweep.heads * SUMS)
+    by_crew, sums = local(Floats, 4 * BUNCH * sweep.threads), registers(Floats, 4 * sweep.heads)
+    index, split, sharing = group() // most_splits, group() % most_splits, heads // key_heads
+    bands = ceil_div(sharing, sweep.heads)
+    row, key_head, passed = index // bands // key_heads, index // bands % key_heads, index % bands * sweep.heads
+    first_head, count = key_head * sharing + passed, min(sweep.heads, sharing - passed)
     length = row_field(window, row, POSITION) + 1 if row < window[ROW_COUNT] else 0
     skipped = max(0, length // block_size - kept) * block_size if present(blocks) else 0
     length, listed = length - skipped, kept * block_size if skipped else 0
-    span = ceil_div(length, most_splits * THREADS) * THREADS
+    span = ceil_div(length, most_splits * sweep.keys) * sweep.keys
     if split * span >= length:
         return
-    lane, own = thread() % TEAM, by_team + thread() // TEAM * PART
-    for entry in range(thread(), head_size, THREADS):
-        query[entry] = queries[index * head_size + entry]
-    for entry in range(lane, MAX_HEAD, TEAM):
-        own[SUMS + entry] = 0.0
-    barrier()
+    for entry in range(4 * thread(), count * head_size, 4 * sweep.threads):
+        four = registers(Floats, 4)
+        load4(four, queries + (row * heads + first_head) * head_size + entry)
+        store4(asked + entry, four)
+    if thread() < sweep.heads:
+        notes[thread() * SUMS + PEAK] = LOWEST
+        notes[thread() * SUMS + TOTAL] = 0.0
 
-    peak, total = LOWEST, 0.0
-    for first in range(split * span, min(length, (split + 1) * span), THREADS):
-        # The rest of a page may hold anything, NaN too, so it is never read.
-        number, is_seen = min(first + thread(), length - 1), first + thread() < length
-        position = number + skipped
-        if number < listed:
-            position = int(blocks[row * kept + number // block_size]) * block_size + number % block_size
-        place = cached_row(window, page_table, row, key_head, key_heads, position)
-        mine = score(query, keys, key_scales, wide(place) * head_size, head_size, bits=key_bits)
-        risen = max(peak, team_max(mine if is_seen else LOWEST))
-        weight, shrink, peak = exp(mine - risen) if is_seen else 0.0, exp(peak - risen), risen
-        total = fma(total, shrink, team_sum(weight))
-        add_values(own + SUMS, shrink, weight, values, value_scales, place, head_size, bits=value_bits)
-    if lane == 0:
-        own[PEAK] = peak
-        own[TOTAL] = total
-    barrier()
+    for first in range(split * span, min(length, (split + 1) * span), sweep.keys):
+        if thread() < sweep.keys:
+            number = min(first + thread(), length - 1)  # the rest of a page may hold anything, NaN too
+            position = number + skipped
+            if number < listed:
+                position = int(blocks[row * kept + number // block_size]) * block_size + number % block_size
+            places[thread()] = cached_row(window, page_table, row, key_head, key_heads, position)
+            if most_splits > 1:
+                prefetch_row(keys, places[thread()], head_size, bits=key_bits)
+                prefetch_row(values, places[thread()], head_size, bits=value_bits)
+        seen = min(sweep.keys, length - first)
+        barrier()
+        score_tile(weights, asked, count, keys, key_scales, places, seen, head_size, sweep=sweep, bits=key_bits)
+        barrier()
+        weigh_tile(weights, notes, sweep=sweep)
+        barrier()
+        add_tile(
+            sums, weights, notes, count, values, value_scales, places, seen, head_size, sweep=sweep, bits=value_bits
+        )
+        barrier()
 
-    entry, is_needed, splits = min(4 * thread(), head_size - 4), 4 * thread() < head_size, ceil_div(length, span)
-    merged, whole = registers(Floats, SUMS + 4), registers(Floats, SUMS + 4)
-    gate, at = row * q_stride + index % heads * q_step + entry, index * head_size + entry
-    merge(merged, by_team, TEAMS, entry)
-    if splits == 1:
-        finish(merged, gates, gate, is_needed, at, out, codes, scales, bits=value_bits)
-        return
-    if thread() == 0:
-        store4(parts + group() * PART, merged)
-    if is_needed:
-        store4(parts + group() * PART + SUMS + entry, merged + SUMS)
-    if is_last_group(arrivals + index, splits):
-        merge(whole, parts + index * most_splits * PART, splits, entry)
-        finish(whole, gates, gate, is_needed, at, out, codes, scales, bits=value_bits)
+    splits, own_parts = ceil_div(length, span), parts + (row * heads + first_head) * most_splits * PART
+    gate, start = row * q_stride + first_head * q_step, (row * heads + first_head) * head_size
+    for bunch in unroll(sweep.bunches):
+        pool_crews(by_crew, sums + 4 * BUNCH * bunch, head_size, threads=sweep.threads)
+        size = min(BUNCH, count - BUNCH * bunch) * head_size
+        for first in range(0, size, 4 * sweep.threads):
+            at, merged, four = min(first + 4 * thread(), size - 4), registers(Floats, SUMS + 4), registers(Floats, 4)
+            head, entry, valid = BUNCH * bunch + at // head_size, at % head_size, at == first + 4 * thread()
+            load4(merged, notes + head * SUMS)
+            for crew in range(4 * sweep.threads // head_size):
+                load4(four, by_crew + crew * BUNCH * head_size + at)
+                for i in unroll(4):
+                    merged[SUMS + i] += four[i]
+            if splits == 1:
+                own_gate, at = gate + head * q_step + entry, start + head * head_size + entry
+                finish(merged, gates, own_gate, valid, at, out, codes, scales, bits=value_bits)
+            elif valid:
+                store4(own_parts + (head * most_splits + split) * PART + SUMS + entry, merged + SUMS)
+                if entry == 0:
+                    store4(own_parts + (head * most_splits + split) * PART, merged)
+    if splits > 1 and is_last_group(arrivals + index, splits):
+        for first in range(0, count * head_size, 4 * sweep.threads):
+            at, merged = min(first + 4 * thread(), count * head_size - 4), registers(Floats, SUMS + 4)
+            head, entry, valid = at // head_size, at % head_size, at == first + 4 * thread()
+            merge(merged, own_parts + head * most_splits * PART, splits, entry)
+            finish(merged, gates, gate + head * q_step + entry, valid, start + at, out, codes, scales, bits=value_bits)

@@ -1,7 +1,9 @@
 """Small pieces that many kernels use."""
 
 from kernels_gpu.language import (
+    LINE,
     TEAM,
+    Bytes,
     Floats,
     Ints,
     Words,
@@ -16,6 +18,7 @@ from kernels_gpu.language import (
     lane_xor,
     local,
     nearest,
+    prefetch,
     present,
     store4,
     thread,
@@ -63,15 +66,17 @@ def team_max(value: float) -> float:
 
 
 @device
-def group_sum(value: float) -> float:
-    """Of ROW_THREADS threads."""
-    by_team = local(Floats, ROW_THREADS // TEAM)
+def group_sum(value: float, *, threads: int = ROW_THREADS) -> float:
+    by_team = local(Floats, threads // TEAM)
     value = team_sum(value)
     barrier()  # in a loop, the last turn's sums may still be wanted
     if thread() % TEAM == 0:
         by_team[thread() // TEAM] = value
     barrier()
-    return team_sum(by_team[thread() % TEAM])
+    value = by_team[thread() % TEAM]
+    for further in unroll(threads // TEAM // TEAM - 1):
+        value += by_team[thread() % TEAM + TEAM * (further + 1)]
+    return team_sum(value)
 
 
 @device
@@ -84,6 +89,30 @@ def group_max(value: float) -> float:
         by_team[thread() // TEAM] = value
     barrier()
     return team_max(by_team[thread() % TEAM])
+
+
+@device
+def group_prefix(count: int) -> int:
+    """The sum of those of the threads before this one, among ROW_THREADS."""
+    by_team, before = local(Ints, ROW_THREADS // TEAM), 0
+    for step in unroll(4):
+        other = lane_xor(count, 1 << step)
+        before, count = before + (other if thread() & 1 << step else 0), count + other
+    barrier()
+    if thread() % TEAM == 0:
+        by_team[thread() // TEAM] = count
+    barrier()
+    count = by_team[thread() % TEAM] if thread() % TEAM < thread() // TEAM else 0
+    for step in unroll(4):
+        count += lane_xor(count, 1 << step)
+    return before + count
+
+
+@device
+def prefetch_span(start: Bytes, size: int, *, threads: int) -> None:
+    """By a whole group."""
+    for offset in range(LINE * thread(), size, LINE * threads):
+        prefetch(start + offset)
 
 
 @device

@@ -30,6 +30,7 @@ from kernels_gpu.language import (
     thread,
     to_half,
     unroll,
+    wide,
 )
 from kernels_gpu.sources.common import (
     SLICE,
@@ -38,6 +39,7 @@ from kernels_gpu.sources.common import (
 )
 
 MAX_HEAD = 256
+BUNCH = 4  # heads that are scored together
 RADIANS = math.pi / 2**31  # in a unit of `turns`
 ROTATED_BITS = 4
 
@@ -133,13 +135,35 @@ def load_cached(target: Floats, cache: Bytes, scales: Halves, index: int, *, cou
 
 
 @device
-def score(query: Floats, keys: Bytes, scales: Halves, start: int, size: int, *, bits: int) -> float:
-    total, key, asked = 0.0, registers(Floats, 8), registers(Floats, 8)
-    for first in range(0, size, SLICE):
-        for eighth in unroll(4):
-            load_cached(key, keys, scales, start + first + 8 * eighth, count=8, bits=bits)
-            for quad in unroll(2):
-                load4(asked + 4 * quad, query + first + 8 * eighth + 4 * quad)
-            for i in unroll(8):
-                total = fma(key[i], asked[i], total)
-    return total
+def sum_across(four: Floats) -> float:
+    """Of four neighbours, number i gets the sum of their `four[i]`."""
+    is_odd, is_high = thread() & 1, thread() & 2
+    front = (four[1] if is_odd else four[0]) + lane_xor(four[0] if is_odd else four[1], 1)
+    back = (four[3] if is_odd else four[2]) + lane_xor(four[2] if is_odd else four[3], 1)
+    return (back if is_high else front) + lane_xor(front if is_high else back, 2)
+
+
+@device
+def score(
+    scores: Floats, queries: Floats, heads: int, keys: Bytes, scales: Halves, places: Ints, size: int,
+    *, each: int, bunches: int, bits: int,
+) -> None:  # fmt: skip
+    """Four neighbours share `each` keys. Number i gets `scores[bunch * each + key]` for head i of each bunch.
+
+    Those of the heads past `heads` may be anything.
+    """
+    totals = registers(Floats, bunches * each * BUNCH)
+    for first in range(thread() % 4 * 8, size, SLICE):
+        key, asked = registers(Floats, 8 * each), registers(Floats, 4)
+        for own in unroll(each):
+            load_cached(key + 8 * own, keys, scales, wide(places[own]) * size + first, count=8, bits=bits)
+        for bunch in unroll(bunches):
+            if bunch == 0 or heads > BUNCH * bunch:
+                for quad in unroll(2 * BUNCH):
+                    load4(asked, queries + (BUNCH * bunch + quad // 2) * size + first + quad % 2 * 4)
+                    for own in unroll(each):
+                        total = totals + ((bunch * each + own) * BUNCH + quad // 2)
+                        for i in unroll(4):
+                            total[0] = fma(key[8 * own + quad % 2 * 4 + i], asked[i], total[0])
+    for own in unroll(bunches * each):
+        scores[own] = sum_across(totals + BUNCH * own)

@@ -7,14 +7,17 @@ from kernels_gpu.language import (
     Floats,
     Halves,
     Ints,
+    atomic_add,
     barrier,
     cast,
     device,
     group,
+    lane_xor,
     local,
     registers,
     store4,
     thread,
+    unroll,
     wide,
 )
 from kernels_gpu.sources.common import (
@@ -27,17 +30,19 @@ from kernels_gpu.sources.common import (
     ROW_COUNT,
     ROW_THREADS,
     ceil_div,
-    group_sum,
+    group_prefix,
     is_last_group,
     ring_entry,
     row_field,
 )
-from kernels_gpu.sources.heads import MAX_HEAD, inverse_rms, score, store_cached, turn
+from kernels_gpu.sources.heads import BUNCH, MAX_HEAD, inverse_rms, score, store_cached, turn
 
 THREADS = ROW_THREADS
 POOL_THREADS = 128
 POOL_TEAMS = POOL_THREADS // TEAM
 MAX_INDEX = 1024  # entries of all a row's queries together
+EACH = 2  # blocks that four neighbours score
+SCORED = THREADS // 4 * EACH
 
 
 @device
@@ -79,37 +84,56 @@ def pool(
 
 
 @device
-def count_above(scores: Ints, first: int, end: int, step: int, bar: int) -> int:
-    above = 0
-    for index in range(first, end, step):
-        above += int(scores[index] > bar)
-    return above
-
-
-@device
 def choose(scores: Ints, count: int, kept: int, out: Floats) -> None:
-    """No score is negative or NaN, so their bits have their order. The bar is raised a bit at a time."""
-    winners, level = local(Ints, THREADS), local(Ints, THREADS)
-    bar, bit, reaching = 0, 1 << 30, count
-    while bit > 0 and reaching > kept:
-        found = int(group_sum(float(count_above(scores, thread(), count, THREADS, (bar | bit) - 1))))
-        if found >= kept:
-            bar, reaching = bar | bit, found
-        bit = bit >> 1
+    """No score is negative or NaN, so their bits have their order. The bar is found a byte at a time."""
+    tallies, found, bar, ties = local(Ints, THREADS), local(Ints, 2), 0, kept
+    for byte in range(4):
+        tallies[thread()] = 0
+        barrier()
+        for index in range(thread(), count, THREADS):
+            front = scores[index] >> 24 - 8 * byte
+            if front >> 8 == bar:
+                atomic_add(tallies + (0xFF - (front & 0xFF)), 1)
+        barrier()
+        own = tallies[thread()]
+        above = group_prefix(own)
+        if above < ties and ties <= above + own:
+            found[0] = bar << 8 | 0xFF - thread()
+            found[1] = ties - above
+        barrier()
+        bar, ties = found[0], found[1]
 
     span = ceil_div(count, THREADS)  # each thread lists a stretch, after all that the threads before it list
-    first, end = thread() * span, min(count, (thread() + 1) * span)
-    above = count_above(scores, first, end, 1, bar)
-    winners[thread()] = above
-    level[thread()] = count_above(scores, first, end, 1, bar - 1) - above
-    ties, place = kept - int(group_sum(float(above))), 0
-    for earlier in range(thread()):
-        taken = min(ties, level[earlier])
-        ties, place = ties - taken, place + winners[earlier] + taken
+    first, end, winners, level = thread() * span, min(count, (thread() + 1) * span), 0, 0
+    for block in range(first, end):
+        winners, level = winners + int(scores[block] > bar), level + int(scores[block] == bar)
+    taken = min(ties, group_prefix(level))
+    ties, place = ties - taken, group_prefix(winners) + taken
     for block in range(first, end):
         if scores[block] > bar or (scores[block] == bar and ties > 0):
             out[place] = float(block)
             ties, place = ties - int(scores[block] == bar), place + 1
+
+
+@device
+def score_blocks(
+    out: Floats, first: int, count: int, query: Floats, heads: int, head_size: int, keys: Bytes, nothing: Halves,
+    window: Ints, page_table: Ints, row: int, block_size: int, *, bits: int,
+) -> None:  # fmt: skip
+    """SCORED blocks from the `first` on."""
+    block, places, totals = first + thread() // 4 * EACH, registers(Ints, EACH), registers(Floats, EACH)
+    for own in unroll(EACH):
+        places[own] = cached_block(window, page_table, row, min(block + own, count - 1), block_size)
+    for head in range(0, heads, BUNCH):
+        scores = registers(Floats, EACH)
+        score(scores, query + head * head_size, 1, keys, nothing, places, head_size, each=EACH, bunches=1, bits=bits)
+        for own in unroll(EACH):
+            totals[own] += max(scores[own], 0.0) if head + thread() % 4 < heads else 0.0
+    for own in unroll(EACH):
+        for step in unroll(2):
+            totals[own] += lane_xor(totals[own], 1 << step)
+        if thread() % 4 == 0 and block + own < count:
+            out[block + own] = totals[own]
 
 
 @device
@@ -122,22 +146,22 @@ def select(
 
     Groups: splits, times lanes. A lane takes its rows in turn, so with more rows than lanes there must be one split.
     """
-    query, lane, split = local(Floats, MAX_INDEX), group() // splits, group() % splits
+    query, lane, split = local(Floats, MAX_INDEX + BUNCH * MAX_HEAD), group() // splits, group() % splits
     own_scores = scores + wide(lane) * most_blocks
     for row in range(lane, window[ROW_COUNT], lanes):
         if split == 0 and thread() < head_size and row_field(window, row, AFTER) < HISTORY:
             ring[ring_entry(window, row, 0) * head_size + thread()] = k[row * k_stride + thread()]
         count = (row_field(window, row, POSITION) + 1) // block_size
-        busy = min(splits, ceil_div(count, THREADS))
+        busy = min(splits, ceil_div(count, SCORED))
         if count > kept and split < busy:
             barrier()
             for entry in range(thread(), heads * head_size, THREADS):
                 query[entry] = queries[row * heads * head_size + entry]
             barrier()
-            for block in range(split * THREADS + thread(), count, splits * THREADS):
-                start, total = wide(cached_block(window, page_table, row, block, block_size)) * head_size, 0.0
-                for head in range(heads):
-                    total += max(score(query + head * head_size, keys, nothing, start, head_size, bits=bits), 0.0)
-                own_scores[block] = total
+            for first in range(split * SCORED, count, splits * SCORED):
+                score_blocks(
+                    own_scores, first, count, query, heads, head_size, keys, nothing, window, page_table, row,
+                    block_size, bits=bits,
+                )  # fmt: skip
             if is_last_group(arrivals + lane, busy):
                 choose(cast(Ints, own_scores), count, kept, out + row * kept)

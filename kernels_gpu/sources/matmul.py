@@ -16,13 +16,14 @@ from kernels_gpu.language import (
     local,
     present,
     registers,
+    store4,
     thread,
     unroll,
     wide,
 )
-from kernels_gpu.sources.common import SLICE, ceil_div, emit, sigmoid
+from kernels_gpu.sources.common import ceil_div, emit, prefetch_span, sigmoid
 from kernels_gpu.sources.formats import Format
-from kernels_gpu.sources.tiles import Tile, few, many
+from kernels_gpu.sources.tiles import Tile
 
 # A batch is up to `tile.inputs` pairs that want the same resident expert. A pair is one choice of one row.
 BATCH_SLOT, BATCH_EXPERT, BATCH_FIRST, BATCH_WORDS = 0, 1, 2, 4
@@ -38,10 +39,10 @@ def dense(
 
     Groups: bands of rows, times tiles of inputs.
     """
-    results = local(Floats, tile.rows * tile.inputs)
+    results = local(Floats, tile.floats)
     height, all_inputs = tile.rows >> split, count[0] * streams
     bands, tiles = ceil_div(rows, height), max(1, ceil_div(all_inputs, tile.inputs))
-    if tile.lanes:  # a band's groups run together, so that all but one find its weights in the cache
+    if tile.is_few:  # a band's groups run together, so that all but one find its weights in the cache
         first_row, first_input = group() // tiles * height, group() % tiles * tile.inputs
     else:
         first_row, first_input = group() % bands * height, group() // bands * tile.inputs
@@ -52,14 +53,16 @@ def dense(
             results, matrix, row_bytes, columns, first_row, 0, rows - 1, split,
             words + 8 * skipped, scales + 2 * skipped, count, 1, inputs, form=form, tile=tile, routed=False,
         )  # fmt: skip
-        for cell in range(thread(), inputs * tile.rows, tile.threads):
-            own = cell % tile.rows
-            if own < min(height, rows - first_row):
-                total = 0.0
-                for part in range(1 << split):
-                    total += results[cell - own + (own << split) + part]
-                at = wide(first_input + cell // tile.rows) * out_width + out_column + first_row + own
-                out[at] = fma(scale, total, residual[at] if present(residual) else 0.0)
+        own = thread() % tile.rows
+        for which in range(
+            thread() // tile.rows, inputs if own < min(height, rows - first_row) else 0, tile.threads // tile.rows
+        ):
+            total = results[which * tile.pitch + (own << split)]
+            if tile.is_few:
+                for part in range(1, 1 << split):
+                    total += results[which * tile.pitch + (own << split) + part]
+            at = wide(first_input + which) * out_width + (out_column + first_row + own)
+            out[at] = fma(scale, total, residual[at] if present(residual) else 0.0)
 
 
 @device
@@ -83,23 +86,31 @@ def expand(
     batch_count: Ints, tallies: Ints, batches: Words, members: Ints, capacity: int, top_k: int,
     out_values: Floats, out_codes: Words, out_scales: Floats, *, form: Format, tile: Tile,
 ) -> None:  # fmt: skip
-    """out[pair] = silu(gate · x) * (up · x). Groups: slices of the hidden values, times batches."""
-    results = local(Floats, tile.rows * tile.inputs)
-    first_row, index = group() % (hidden // SLICE) * SLICE, group() // (hidden // SLICE)
-    batch = registers(Words, BATCH_WORDS)
-    inputs = load_batch(batch, batches, index, batch_count, tallies, tile=tile)
+    """out[pair] = silu(gate · x) * (up · x). Groups: bands of the hidden values, times batches."""
+    results, bands = local(Floats, tile.floats), ceil_div(hidden, tile.run)
+    first_row, batch = group() % bands * tile.run, registers(Words, BATCH_WORDS)
+    inputs = load_batch(batch, batches, group() // bands, batch_count, tallies, tile=tile)
     if inputs > 0:
         pairs = members + batch[BATCH_EXPERT] * capacity + batch[BATCH_FIRST]
+        slot = slot_of(batch, slots, own, spare, slot_bytes)
+        if tile.is_few:  # its own rows, and a share of the down matrix
+            for run in unroll(2):
+                prefetch_span(slot + (run * hidden + first_row) * row_bytes, tile.run * row_bytes, threads=tile.threads)
+            down_share = (slot_bytes - 2 * hidden * row_bytes) // bands
+            prefetch_span(slot + (slot_bytes - (1 + group() % bands) * down_share), down_share, threads=tile.threads)
         tile.loop(
-            results, slot_of(batch, slots, own, spare, slot_bytes), row_bytes, width, first_row, hidden - SLICE,
-            2 * hidden - 1, 0, words, scales, pairs, top_k, inputs, form=form, tile=tile, routed=True,
+            results, slot, row_bytes, width, first_row, hidden - tile.run, 2 * hidden - 1, 0,
+            words, scales, pairs, top_k, inputs, form=form, tile=tile, routed=True,
         )  # fmt: skip
-        which, entry = min(thread() // 8, inputs - 1), thread() % 8 * 4
-        four = registers(Floats, 4)
-        for i in unroll(4):
-            gate = results[which * tile.rows + entry + i]
-            four[i] = gate * sigmoid(gate) * results[which * tile.rows + SLICE + entry + i]
-        emit(four, thread() // 8 < inputs, pairs[which] * hidden + first_row + entry, out_values, out_codes, out_scales)
+        for first in range(0, inputs * tile.run, 4 * tile.threads):
+            which, entry = (first + 4 * thread()) // tile.run, 4 * thread() % tile.run
+            valid, which = which < inputs and first_row + entry < hidden, min(which, inputs - 1)
+            gates, four = registers(Floats, 4), registers(Floats, 4)
+            load4(gates, results + which * tile.pitch + entry)
+            load4(four, results + which * tile.pitch + tile.run + entry)
+            for i in unroll(4):
+                four[i] *= gates[i] * sigmoid(gates[i])
+            emit(four, valid, pairs[which] * hidden + first_row + entry, out_values, out_codes, out_scales)
 
 
 @device
@@ -110,7 +121,7 @@ def contract(
     *, form: Format, tile: Tile,
 ) -> None:  # fmt: skip
     """out[pair] = matrix · inputs[pair // share], with the matrix at `offset` of its slot. Groups: bands, batches."""
-    results = local(Floats, tile.rows * tile.inputs)
+    results = local(Floats, tile.floats)
     bands = ceil_div(rows, tile.rows)
     first_row, index = group() % bands * tile.rows, group() // bands
     batch = registers(Words, BATCH_WORDS)
@@ -121,22 +132,9 @@ def contract(
             results, slot_of(batch, slots, own, spare, slot_bytes) + offset, row_bytes, columns, first_row, 0,
             rows - 1, 0, words, scales, pairs, share, inputs, form=form, tile=tile, routed=True,
         )  # fmt: skip
-        for cell in range(thread(), inputs * tile.rows, tile.threads):
-            row = first_row + cell % tile.rows
-            if row < rows:
-                out[wide(pairs[cell // tile.rows]) * rows + row] = results[cell]
-
-
-TILES = {
-    ("dense", "few"): few(rows=32, depth=4, inputs=8),
-    ("expand", "few"): few(rows=2 * SLICE, depth=4),  # a whole slice of gate and of up, to quantize their product
-    ("contract", "few"): few(rows=64, lanes=4),  # its rows are short, and would leave a larger crew half idle
-    ("dense", "many"): many(),
-    ("expand", "many"): many(),
-    ("contract", "many"): many(),
-}
-FLOAT_TILE = few(rows=32)  # float inputs are four times the size, and more of them would not fit in registers
-
-
-def tile_for(product: str, size: str, form: Format) -> Tile:
-    return FLOAT_TILE if (product, size) == ("dense", "few") and form.is_float else TILES[product, size]
+        entry, four = 4 * thread() % tile.rows, registers(Floats, 4)
+        for which in range(
+            4 * thread() // tile.rows, inputs if first_row + entry < rows else 0, 4 * tile.threads // tile.rows
+        ):
+            load4(four, results + which * tile.pitch + entry)
+            store4(out + wide(pairs[which]) * rows + first_row + entry, four)

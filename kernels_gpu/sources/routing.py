@@ -36,43 +36,68 @@ from kernels_gpu.sources.matmul import (
     BATCH_FIRST,
     BATCH_SLOT,
     BATCH_WORDS,
-    FLOAT_TILE,
     dense,
 )
+from kernels_gpu.sources.tiles import Tile
 
 THREADS = ROW_THREADS
-assert FLOAT_TILE.threads == THREADS
 ROWS = THREADS // TEAM  # that a group routes, a team each
 MAX_TOP_K = TEAM
 LARGEST = 0x7FFFFFFF
 SCANNED = 8  # scores that a thread loads at once
+SHORTLIST = 4  # of a lane. Seldom does one supply more of the winners
+
+
+@device
+def shift_in(keys: Ints, names: Ints, key: int, name: int) -> None:
+    """What the second of two neighbours in a sorted list becomes, when an entry joins the list."""
+    names[1] = names[0] if key > keys[0] else name if key > keys[1] else names[1]
+    keys[1] = max(keys[1], min(key, keys[0]))
+
+
+@device
+def shortlist(keys: Ints, names: Ints, scores: Floats, experts: int, last_key: int, last: int) -> None:
+    """This lane's best experts among those that rank after `last`, the best first. LARGEST names none.
+
+    Scores are compared as ordered bits, so that even NaN gives distinct experts that exist.
+    """
+    for place in unroll(SHORTLIST):
+        keys[place] = -LARGEST - 1
+        names[place] = LARGEST
+    for first in range(thread() % TEAM, experts, SCANNED * TEAM):
+        for step in unroll(SCANNED):
+            name = first + step * TEAM
+            bits = cast(Ints, scores)[min(name, experts - 1)]
+            key = max(bits ^ bits >> 31 & LARGEST, -LARGEST)
+            is_left = (name < experts) & ((key < last_key) | (key == last_key) & (name > last))
+            key = key if is_left else -LARGEST - 1
+            for back in unroll(SHORTLIST - 1):
+                shift_in(keys + (SHORTLIST - 2 - back), names + (SHORTLIST - 2 - back), key, name)
+            names[0] = name if key > keys[0] else names[0]
+            keys[0] = max(keys[0], key)
 
 
 @device
 def choose(scores: Floats, experts: int, top_k: int) -> int:
-    """Lane i gets the expert in place i: best first, and the lower number in a tie.
-
-    Scores are compared as ordered bits, so that even NaN gives distinct experts that exist.
-    """
-    mine, last_key, last = 0, LARGEST, -1
+    """Lane i gets the expert in place i: best first, and the lower number in a tie."""
+    keys, names = registers(Ints, SHORTLIST), registers(Ints, SHORTLIST)
+    mine, key, name, listed = 0, LARGEST, -1, 0
     for place in range(top_k):
-        best_key, best = -LARGEST - 1, LARGEST
-        for first in range(thread() % TEAM, experts, SCANNED * TEAM):
-            for step in unroll(SCANNED):
-                expert = min(first + step * TEAM, experts - 1)
-                bits = cast(Ints, scores)[expert]
-                key = bits ^ bits >> 31 & LARGEST
-                is_left = (key < last_key) | (key == last_key) & (expert > last)
-                is_better = is_left & ((key > best_key) | (best == LARGEST))
-                best_key, best = key if is_better else best_key, expert if is_better else best
-        last_key = best_key
+        if listed == 0:
+            shortlist(keys, names, scores, experts, key, name)
+            listed = SHORTLIST
+        key, name = keys[0], names[0]
         for step in unroll(4):
-            last_key = max(last_key, lane_xor(last_key, 1 << step))
-        last = best if best_key == last_key else LARGEST
-        for step in unroll(4):
-            last = min(last, lane_xor(last, 1 << step))
+            other_key, other = lane_xor(key, 1 << step), lane_xor(name, 1 << step)
+            name = other if (other_key > key) | (other_key == key) & (other < name) else name
+            key = max(key, other_key)
+        if name == names[0]:
+            for i in unroll(SHORTLIST - 1):
+                keys[i] = keys[i + 1]
+                names[i] = names[i + 1]
+            listed -= 1
         if place == thread() % TEAM:
-            mine = last
+            mine = name
     return mine
 
 
@@ -169,17 +194,17 @@ def router(
     x: Floats, width: int, gate: Floats, shared_weights: Floats,
     window: Ints, scores: Floats, experts: int, top_k: int, scale: float, slot_table: Ints,
     batch_count: Ints, tallies: Ints, batches: Words, batch_size: int, members: Ints, capacity: int, weights: Floats,
-    host_chosen: Ints, host_weights: Floats, flag: Ints, arrivals: Ints, *, form: Format,
+    host_chosen: Ints, host_weights: Floats, flag: Ints, arrivals: Ints, *, form: Format, tile: Tile,
 ) -> None:  # fmt: skip
-    """The scores too, for few rows and a float matrix. `nothing` is None.
+    """The scores too, for few rows and a float matrix. `nothing` is None, and the tile has THREADS threads.
 
     Groups: as for `dense`, and one a row for a shared expert.
     """
-    groups = ceil_div(experts, FLOAT_TILE.rows >> split) * ceil_div(window[ROW_COUNT], FLOAT_TILE.inputs)
+    groups = ceil_div(experts, tile.rows >> split) * ceil_div(window[ROW_COUNT], tile.inputs)
     if group() < groups:
         dense(
             matrix, row_bytes, experts, width, split, cast(Words, x), nothing, window + ROW_COUNT, 1, 1.0, nothing,
-            scores, experts, 0, form=form, tile=FLOAT_TILE,
+            scores, experts, 0, form=form, tile=tile,
         )  # fmt: skip
         if is_last_group(arrivals, groups):
             for first in range(0, window[ROW_COUNT], ROWS):

@@ -32,7 +32,7 @@ from kernels_gpu.sources.common import (
     sigmoid,
     signal,
 )
-from kernels_gpu.sources.formats import Format
+from kernels_gpu.sources.formats import Format, hold_grid, unpack
 from kernels_gpu.sources.formats.pieces import FACTORS, OFFSET, SCALE, SECOND_OFFSET, SECOND_SCALE
 
 THREADS = ROW_THREADS
@@ -72,9 +72,10 @@ def embed(
     """Groups: streams, times rows."""
     if group() // streams < window[ROW_COUNT]:
         row = table + wide(row_field(window, group() // streams, TOKEN)) * row_bytes
+        grid = hold_grid(form=form, threads=THREADS)
         for piece in range(thread(), width // form.piece, THREADS):
             words, factors, four = registers(Words, 8), registers(Floats, FACTORS), registers(Floats, 4)
-            form.unpack(row, piece, words, factors)
+            unpack(row, piece, grid, words, factors, form=form)
             for quad in unroll(form.piece // 4):
                 for i in unroll(4):
                     if form.is_float:
@@ -98,11 +99,11 @@ def add_squares(total: float, four: Floats) -> float:
 @device
 def normalize(
     x: Floats, squares: float, width: int, streams: int, norm: Floats, epsilon: float,
-    values: Floats, codes: Words, scales: Floats, host_values: Floats,
+    values: Floats, codes: Words, scales: Floats, host_values: Floats, *, threads: int,
 ) -> None:  # fmt: skip
     """This group's stream of an operand from `x`, of which this thread's entries have the given sum of squares."""
-    inverse = rsqrt(group_sum(squares) / float(width) + epsilon)
-    for first in range(0, width, 4 * THREADS):
+    inverse = rsqrt(group_sum(squares, threads=threads) / float(width) + epsilon)
+    for first in range(0, width, 4 * threads):
         index = first + 4 * thread()
         four, weights = registers(Floats, 4), registers(Floats, 4)
         if index < width:
@@ -132,7 +133,7 @@ def prepare(
         for index in range(4 * thread(), width, 4 * THREADS):
             load4(four, source + index)
             squares = add_squares(squares, four)
-        normalize(source, squares, width, streams, norm, epsilon, values, codes, scales, host_values)
+        normalize(source, squares, width, streams, norm, epsilon, values, codes, scales, host_values, threads=THREADS)
 
 
 @device
@@ -140,7 +141,7 @@ def gather(
     residual: Floats, shared: Floats, shared_weights: Floats, products: Floats, weights: Floats, top_k: int,
     missed: Floats, before: Floats, gates: Columns, gates_stride: int, x: Floats,
     window: Ints, width: int, streams: int, norm: Floats, epsilon: float,
-    values: Floats, codes: Words, scales: Floats, host_values: Floats,
+    values: Floats, codes: Words, scales: Floats, host_values: Floats, *, threads: int,
 ) -> None:  # fmt: skip
     """Sums what is present of: the residual, the shared expert, the hits in routing order, and the host's misses.
 
@@ -148,7 +149,8 @@ def gather(
     """
     row, own, squares = group() // streams, x + group() * width, 0.0
     if row < window[ROW_COUNT]:
-        for index in range(4 * thread(), width, 4 * THREADS):
+        gate = gates[row * gates_stride + group() % streams] if present(before) else 0.0
+        for index in range(4 * thread(), width, 4 * threads):
             four, term, at = registers(Floats, 4), registers(Floats, 4), row * width + index
             misses, stream = registers(Floats, 4), registers(Floats, 4)
             if present(missed):
@@ -168,12 +170,11 @@ def gather(
                     load4(term, products + wide(pair) * width + index)
                     for i in unroll(4):
                         four[i] = fma(weight, term[i] if weight != 0.0 else 0.0, four[i])  # a miss leaves garbage
-            gate = 2.0 * sigmoid(gates[row * gates_stride + group() % streams]) if present(before) else 1.0
             for i in unroll(4):
-                four[i] = fma(gate, four[i] + misses[i], stream[i])
+                four[i] = fma(2.0 * sigmoid(gate) if present(before) else 1.0, four[i] + misses[i], stream[i])
             store4(own + index, four)
             squares = add_squares(squares, four)
-        normalize(own, squares, width, streams, norm, epsilon, values, codes, scales, host_values)
+        normalize(own, squares, width, streams, norm, epsilon, values, codes, scales, host_values, threads=threads)
 
 
 @device

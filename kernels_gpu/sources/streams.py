@@ -38,10 +38,9 @@ from kernels_gpu.sources.common import (
     sigmoid,
 )
 from kernels_gpu.sources.formats import Format
-from kernels_gpu.sources.tiles import few
+from kernels_gpu.sources.tiles import Tile
 
 THREADS = ROW_THREADS
-MIX_TILE = few(rows=2 * SLICE)  # a slice of each of two streams
 MAX_RANK = 512
 
 
@@ -68,39 +67,48 @@ def mix(
 def mixer(
     low: Columns, low_stride: int, rank: int, matrix: Bytes, row_bytes: int,
     normalised: Floats, streams: int, width: int, window: Ints,
-    values: Floats, codes: Words, scales: Floats, host_values: Floats, *, form: Format,
+    values: Floats, codes: Words, scales: Floats, host_values: Floats, *, form: Format, tile: Tile,
 ) -> None:  # fmt: skip
-    """`mix` with shares = matrix · silu(low), for few rows. Groups: slices of the width, times tiles of inputs."""
-    results = local(Floats, MIX_TILE.rows * MIX_TILE.inputs)
-    low_values, low_codes = local(Floats, 4 * MIX_TILE.threads), local(Words, MIX_TILE.threads)
-    low_scales = local(Floats, 4 * MIX_TILE.threads // SLICE * 2)
-    column, first_input = group() % (width // SLICE) * SLICE, group() // (width // SLICE) * MIX_TILE.inputs
-    inputs, four = min(MIX_TILE.inputs, window[ROW_COUNT] - first_input), registers(Floats, 4)
+    """`mix` with shares = matrix · silu(low), for few rows. A tile's runs are a slice of each of some streams.
+
+    Groups: slices of the width, times tiles of inputs.
+    """
+    results, low_values = local(Floats, tile.floats), local(Floats, tile.inputs * MAX_RANK)
+    low_codes, low_scales = (
+        local(Words, tile.inputs * MAX_RANK // 4),
+        local(Floats, tile.inputs * MAX_RANK // SLICE * 2),
+    )
+    column, first_input = group() % (width // SLICE) * SLICE, group() // (width // SLICE) * tile.inputs
+    inputs, four = min(tile.inputs, window[ROW_COUNT] - first_input), registers(Floats, 4)
     if inputs <= 0:
         return
-    if 4 * thread() < inputs * rank:
+    for first in range(0, inputs * rank, 4 * tile.threads):
+        index = min(first + 4 * thread(), inputs * rank - 4)
         for i in unroll(4):
-            entry = low[(first_input + 4 * thread() // rank) * low_stride + 4 * thread() % rank + i]
+            entry = low[(first_input + index // rank) * low_stride + index % rank + i]
             four[i] = entry * sigmoid(entry)
-    emit(four, True, 4 * thread(), low_values, low_codes, low_scales)
+        emit(four, first + 4 * thread() == index, index, low_values, low_codes, low_scales)
 
-    which, mean, entries = min(thread() // 8, inputs - 1), registers(Floats, 4), registers(Floats, 4)
+    which, mean, valid = min(thread() // 8, inputs - 1), registers(Floats, 4), thread() // 8 < inputs
     row, own = first_input + which, thread() % 8 * 4
-    for stream in range(0, streams, 2):
+    for stream in range(0, streams, tile.runs):
+        entries = registers(Floats, 4 * tile.runs)
+        for run in unroll(tile.runs):
+            if valid and stream + run < streams:
+                load4(entries + 4 * run, normalised + (row * streams + stream + run) * width + column + own)
         barrier()
-        MIX_TILE.loop(
+        tile.loop(
             results, matrix, row_bytes, rank, stream * width + column, width - SLICE, streams * width - 1, 0,
             cast(Words, low_values) if form.is_float else low_codes, low_scales, window, 1, inputs,
-            form=form, tile=MIX_TILE, routed=False,
+            form=form, tile=tile, routed=False,
         )  # fmt: skip
-        for side in range(min(2, streams - stream) if thread() // 8 < inputs else 0):
-            load4(entries, normalised + (row * streams + stream + side) * width + column + own)
-            for i in unroll(4):
-                share = sigmoid(results[which * MIX_TILE.rows + side * SLICE + own + i])
-                mean[i] = fma(share / float(streams), entries[i], mean[i])
-    if thread() // 8 < inputs and present(host_values):
+        if valid:
+            for i in unroll(4 * tile.runs):
+                share = sigmoid(results[which * tile.pitch + own + (i // 4 * SLICE + i % 4)])
+                mean[i % 4] = fma(share * (1.0 / float(streams)), entries[i], mean[i % 4])
+    if valid and present(host_values):
         store4(host_values + row * width + column + own, mean)
-    emit(mean, thread() // 8 < inputs, row * width + column + own, values, codes, scales)
+    emit(mean, valid, row * width + column + own, values, codes, scales)
 
 
 @device

@@ -73,8 +73,10 @@ cdef class Executor:
 
     cdef readonly tuple steps
     cdef readonly object seconds  # that the thread has spent in each step so far
+    cdef readonly object moments  # of the last window: when each step began, and when the last one ended
     cdef PyObject** pointers
     cdef double* seconds_of
+    cdef double* moment_of
     cdef Py_ssize_t index, count
     cdef Outcome outcome
     cdef Context context
@@ -84,10 +86,11 @@ cdef class Executor:
     def __init__(self, steps, window, page_table, Meter meter not None):
         self.steps = tuple([<Step?>step for step in steps])
         pointers = np.array([id(step) for step in self.steps], np.uintp)
-        self.count, self.seconds = len(pointers), np.zeros(len(pointers))
+        self.count, self.seconds, self.moments = len(pointers), np.zeros(len(pointers)), np.zeros(len(pointers) + 1)
         self.keep = (pointers, window, page_table, meter)
         self.pointers = <PyObject**>address(pointers, np.uintp, 1)
         self.seconds_of = <double*>address(self.seconds, np.float64, 1)
+        self.moment_of = <double*>address(self.moments, np.float64, 1)
         self.context.window = <Window*>address(window, np.int32, sizeof(Window) // 4)
         self.context.page_table = <int32_t*>address(page_table, np.int32, 1)
         self.context.counts = &meter.counts
@@ -102,6 +105,7 @@ cdef class Executor:
         cdef double clock = now()
         self.cancel, self.trace, self.context.cancelled = cancel, trace, &cancel.raised
         with nogil:
+            self.moment_of[0] = clock
             self.turn_to(0, clock)
             self.proceed(&clock)
 
@@ -114,6 +118,7 @@ cdef class Executor:
                     self.outcome = CANCELLED if self.cancel.stops() else DONE
             before, clock[0] = clock[0], now()
             self.seconds_of[self.index] += clock[0] - before
+            self.moment_of[self.index + 1] = clock[0]
             if self.outcome != DONE or self.index + 1 == self.count:
                 return
             self.turn_to(self.index + 1, clock[0])

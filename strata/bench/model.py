@@ -6,6 +6,7 @@ from statistics import median
 
 import numpy as np
 
+from strata.bench.timeline import TraceEvent, trace, watch
 from strata.decode.events import Event, Failed, Finished, Token
 from strata.engine import Engine
 from strata.errors import StrataError
@@ -77,6 +78,14 @@ def benchmark(engine: Engine, prompt_tokens: int, new_tokens: int, runs: int) ->
             label: 1e3 * seconds[label] / steps for label in sorted(seconds, key=lambda k: -seconds[k])
         },
     )
+
+
+def timeline(engine: Engine, prompt_tokens: int, new_tokens: int) -> dict[str, list[TraceEvent]]:
+    """Of a further run."""
+    watch(engine.deployment.stages)
+    for prompt in np.random.default_rng(1).integers(0, engine.model.vocabulary, (2, prompt_tokens)).tolist():
+        _run(engine, prompt, new_tokens)  # twice, since a graph's first launch is slow
+    return trace(engine.deployment.stages)
 
 
 def _run(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[Finished, dict[str, float]]:

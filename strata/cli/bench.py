@@ -1,7 +1,9 @@
 """`strata bench`."""
 
 import json
+import os
 from dataclasses import asdict
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -22,6 +24,11 @@ FOR_TYPES = {"matrix_mib", "device", "cpu_isa", "pool_workers", "host_core", "no
 @click.option("--prompt-tokens", type=click.IntRange(min=1), default=512, show_default=True, metavar="N")
 @click.option("--new-tokens", type=click.IntRange(min=2), default=128, show_default=True, metavar="N")
 @click.option("--runs", type=click.IntRange(min=1), default=3, show_default=True, metavar="N")
+@click.option(
+    "--timeline",
+    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    help="Also write what ran when, in a prompt's chunk and in a token, for ui.perfetto.dev.",
+)
 @click.option("--types", is_flag=True, help="Time each quant type on each side, with no model.")
 @click.option("--matrix-mib", type=click.IntRange(1, 4000), default=512, show_default=True, help="For --types.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -55,13 +62,19 @@ def _bench_types(as_json: bool, matrix_mib: int, **options: Any) -> None:
         click.echo(f"{speed.type:8}{rates}  on {speed.side}")
 
 
-def _bench_model(model: str, as_json: bool, prompt_tokens: int, new_tokens: int, runs: int, **options: Any) -> None:
-    from strata.bench.model import benchmark
+def _bench_model(
+    model: str, as_json: bool, prompt_tokens: int, new_tokens: int, runs: int, timeline: Path | None, **options: Any
+) -> None:
+    from strata.bench import model as measuring
     from strata.engine import Engine
 
+    if timeline and not os.access(timeline.parent, os.W_OK):
+        raise StrataError(f"Cannot write {timeline}: its folder is missing or read-only.\nGive another --timeline.")
     with Engine(model, **options) as engine:
-        report = benchmark(engine, prompt_tokens, new_tokens, runs)
-    click.echo(json.dumps(asdict(report)) if as_json else _in_words(report))
+        report = measuring.benchmark(engine, prompt_tokens, new_tokens, runs)
+        click.echo(json.dumps(asdict(report)) if as_json else _in_words(report))
+        if timeline:
+            timeline.write_text(json.dumps(measuring.timeline(engine, prompt_tokens, new_tokens)))
 
 
 def _in_words(report: "Report") -> str:

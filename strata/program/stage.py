@@ -131,6 +131,10 @@ class Stage:
                 totals[step.label] += seconds
         return totals
 
+    def last_windows(self) -> dict[tuple[int, Pass], Executor]:
+        """For each size class and pass that has run."""
+        return {key: executor for key, executor in self._executors.items() if executor.moments[0]}
+
     def close(self) -> None:
         self._executors.clear()
         self.running = None

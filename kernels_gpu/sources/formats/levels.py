@@ -1,5 +1,8 @@
 """The types whose nibbles each pick one of sixteen uneven levels. A slice has its nibbles in Q4_0's order."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 from gguf.quants import IQ4_NL, MXFP4
 
@@ -8,9 +11,11 @@ from kernels_gpu.language import (
     Floats,
     Words,
     cast,
+    constant,
     device,
     from_bits,
     from_half,
+    has_permute,
     load2,
     permute,
     registers,
@@ -22,22 +27,40 @@ from kernels_gpu.sources.formats.pieces import (
     load_words,
 )
 
-Levels = tuple[int, ...]  # four words
-IQ4_LEVELS, MXFP4_LEVELS = (tuple(np.array(kind.kvalues, np.int8).view(np.int32).tolist()) for kind in (IQ4_NL, MXFP4))
+
+@dataclass(frozen=True)
+class Levels:
+    words: tuple[int, ...]  # four, with all sixteen
+    pairs: tuple[int, ...]  # for each byte of nibbles: the low one's level, and the high one's two bytes further
+
+
+def _levels(kind: Any) -> Levels:
+    levels = np.array(kind.kvalues, np.int8).view(np.uint8)
+    pairs = levels.astype(np.int32) | levels.astype(np.int32)[:, None] << 16
+    return Levels(tuple(levels.view(np.int32).tolist()), tuple(pairs.ravel().tolist()))
+
+
+IQ4_LEVELS, MXFP4_LEVELS = _levels(IQ4_NL), _levels(MXFP4)
 
 
 @device
 def look_up(words: Words, *, levels: Levels) -> None:
     """Four words of nibbles become eight of levels."""
-    found = registers(Words, 2)
+    found, pairs = registers(Words, 2), constant(levels.pairs)
     for i in unroll(4):
-        for half in unroll(2):
-            nibbles = words[i] >> 16 * half
-            low = permute(levels[0], levels[1], nibbles & 0x7777)
-            high = permute(levels[2], levels[3], nibbles & 0x7777)
-            found[half] = permute(low, high, nibbles >> 1 & 0x4444 | 0x3210)
-        words[i] = permute(found[0], found[1], 0x6420)
-        words[i + 4] = permute(found[0], found[1], 0x7531)
+        if has_permute():
+            for half in unroll(2):
+                nibbles = words[i] >> 16 * half
+                low = permute(levels.words[0], levels.words[1], nibbles & 0x7777)
+                high = permute(levels.words[2], levels.words[3], nibbles & 0x7777)
+                found[half] = permute(low, high, nibbles >> 1 & 0x4444 | 0x3210)
+            words[i] = permute(found[0], found[1], 0x6420)
+            words[i + 4] = permute(found[0], found[1], 0x7531)
+        else:
+            for half in unroll(2):
+                found[half] = pairs[words[i] >> 16 * half & 0xFF] | pairs[words[i] >> 16 * half + 8 & 0xFF] << 8
+            words[i] = found[0] & 0xFFFF | found[1] << 16
+            words[i + 4] = found[0] >> 16 & 0xFFFF | found[1] & 0xFFFF0000
 
 
 IQ4_NL_CODES, IQ4_NL_BYTES = 2, 18  # a half scale, then the nibbles

@@ -3,11 +3,13 @@
 from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass
 
-from kernels_gpu.catalog import KERNELS
+from kernels_gpu.catalog import KERNELS, Variant
 from kernels_gpu.drivers.base import Argument, Buffer, Launch
 from kernels_gpu.sources.common import LOGIT_COUNT, OUTPUT, OUTPUT_COUNT, ROW_COUNT, ROW_THREADS
+from kernels_gpu.sources.few import FewTile
 from kernels_gpu.sources.formats import FORMATS
-from kernels_gpu.sources.matmul import tile_for
+from kernels_gpu.sources.tiles import Tile
+from kernels_gpu.tuning import TUNINGS
 from strata._native.linear import FEW
 from strata.files.tensor import Tensor
 from strata.program.gpu.resident import Resident
@@ -56,6 +58,7 @@ Arguments = dict[str, Argument]
 
 @dataclass
 class Context:
+    target: str
     program: Program
     limits: Limits
     capacity: int
@@ -69,12 +72,19 @@ class Context:
 
     def __post_init__(self) -> None:
         self.size = "few" if self.capacity <= FEW else "many"
+        self.kernels, self.tuning = KERNELS[self.target], TUNINGS[self.target, self.size]
         self.runs = min(self.capacity, self.limits.slots)
         self.ops = self.program.part(self.which)
         self.missing = [op for op in self.ops if isinstance(op, Moe) and self.can_miss(op)]
         self.unsummed: dict[Value, Arguments] = {}  # terms that the kernel of the value's reader adds up
         self._flags = 0
         self._prepared: tuple[Value, Norm | None, Operand] | None = None  # what the last kernel left in the operand
+
+    def launch(self, kernel: str, groups: int, /, **arguments: Argument) -> Launch:
+        return Launch(self.kernels[kernel], groups, arguments)
+
+    def product(self, kernel: str, matrix: Tensor) -> Variant:
+        return self.kernels[f"{kernel}_{self.size}_{matrix.type.name}"]
 
     def prepare(self, x: Value, norm: Norm | None, outputs_only: bool = False) -> Generator[Item, None, Operand]:
         """The operand for a product, with no launch if the kernel that made `x` has left it."""
@@ -83,7 +93,7 @@ class Context:
         streams = norm.groups if norm else 1
         arguments = self.normalizing(x, norm, streams)
         groups, source = streams * self.rows(outputs_only), self.space.values[x]
-        yield launch("prepare", groups, x=source, picking=OUTPUT if outputs_only else 0, **arguments)
+        yield self.launch("prepare", groups, x=source, picking=OUTPUT if outputs_only else 0, **arguments)
         if outputs_only:
             self._prepared = None
         return self.space.operand
@@ -130,45 +140,30 @@ class Context:
         streams: int = 1,
     ) -> Launch:
         """The matrices have one type."""
-        height = sum(matrix.rows for matrix in matrices)
-        groups, split = self.dense_groups(matrices[0], height, streams * self.rows(shape.outputs_only))
-        return launch(
-            f"dense_{self.size}_{matrices[0].type.name}",
-            groups,
-            matrix=self.resident.matrices(*matrices),
-            rows=height,
-            columns=matrices[0].columns,
-            split=split,
-            count=self.count(shape.outputs_only),
-            streams=streams,
-            scale=scale,
-            residual=residual,
-            out=out,
-            out_width=shape.width // streams,
-            out_column=column,
-            **reading(matrices[0], operand),
-        )
+        kernel, height = self.product("dense", matrices[0]), sum(matrix.rows for matrix in matrices)
+        groups, split = dense_groups(kernel.tile, matrices[0], height, streams * self.rows(shape.outputs_only))
+        weights = self.resident.matrices(*matrices)
+        arguments: Arguments = {
+            "matrix": weights,
+            "rows": height,
+            "columns": matrices[0].columns,
+            "split": split,
+            "count": self.count(shape.outputs_only),
+            "streams": streams,
+            "scale": scale,
+            "residual": residual,
+            "out": out,
+            "out_width": shape.width // streams,
+            "out_column": column,
+        }
+        return Launch(kernel, groups, arguments | reading(matrices[0], operand), weights)
 
-    def dense_groups(self, matrix: Tensor, height: int, inputs: int) -> tuple[int, int]:
-        """And the split, by which several crews share each row of a short matrix. It depends on the shape alone."""
-        form, split = FORMATS[matrix.type.name], 0
-        tile = tile_for("dense", self.size, form)
-        most_lanes = min(matrix.columns // form.piece, tile.threads)
-        while (
-            self.size == "few"
-            and 2 * (lanes := tile.lanes << split) <= most_lanes
-            and height // 2 * lanes < BUSY_THREADS
-        ):
-            split += 1
-        return ceil_div(height, tile.rows >> split) * ceil_div(inputs, tile.inputs), split
-
-    def activate(self, x: Buffer, stride: int, factors: Buffer | None, width: int, per_row: int) -> Launch:
-        """Into the hidden operand."""
+    def activate(
+        self, x: Buffer, stride: int, factors: Buffer | None, width: int, per_row: int, out: Operand
+    ) -> Launch:
         shape = {"stride": stride, "width": width, "per_row": per_row}
         groups = ceil_div(self.capacity * per_row * width, 4 * ROW_THREADS)
-        return launch(
-            "activate", groups, x=x, factors=factors, window=self.space.window, **shape, **vars(self.space.hidden)
-        )
+        return self.launch("activate", groups, x=x, factors=factors, window=self.space.window, **shape, **vars(out))
 
     def copy(self, source: Buffer, target: Buffer, value: Value, flag: Buffer | None = None) -> Launch:
         """Between the host and the device."""
@@ -179,7 +174,7 @@ class Context:
             "count": self.space.window.after(WORD * (LOGIT_COUNT if value.outputs_only else ROW_COUNT)),
             "width": value.width,
         }
-        return launch(
+        return self.launch(
             "publish", groups, groups=groups, window=self.space.window, flag=flag, arrivals=self.space.arrivals, **what
         )
 
@@ -225,8 +220,16 @@ def reading(matrix: Tensor, operand: Operand) -> Arguments:
     return {"row_bytes": matrix.row_bytes, "words": words, "scales": operand.scales}
 
 
-def launch(kernel: str, groups: int, /, **arguments: Argument) -> Launch:
-    return Launch(KERNELS[kernel], groups, arguments)
+def dense_groups(tile: Tile, matrix: Tensor, height: int, inputs: int) -> tuple[int, int]:
+    """And the split, by which several crews share each row of a short matrix. It depends on the shape alone."""
+    split, most_lanes = 0, min(matrix.columns // FORMATS[matrix.type.name].piece, tile.threads)
+    while (
+        isinstance(tile, FewTile)
+        and 2 * (lanes := tile.lanes << split) <= most_lanes
+        and height // tile.depth * lanes < BUSY_THREADS
+    ):
+        split += 1
+    return ceil_div(height, tile.rows >> split) * ceil_div(inputs, tile.inputs), split
 
 
 def ceil_div(count: int, size: int) -> int:

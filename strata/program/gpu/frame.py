@@ -6,6 +6,8 @@ from itertools import islice, pairwise
 import numpy as np
 
 from kernels_gpu.drivers.base import Driver, Launch
+from kernels_gpu.drivers.segment import Segment
+from kernels_gpu.drivers.stopwatch import Stopwatch
 from strata._native.executor import CountHits, EndLayer, Step
 from strata._native.handoff import Await, Submit
 from strata._native.linear import FEW
@@ -45,10 +47,7 @@ class GpuFrame(Frame):
         self.ngrams = {op: NgramInput(op, host.tables, limits.rows) for op in program.all(NgramRows)}
         self.result = driver.view(mail.result, np.float32).reshape(-1, program.result.width)
         self._best = driver.view(mail.best, np.float32).reshape(-1, 2)
-
-    @property
-    def _capture(self) -> bool:
-        return self._scheduler.policy.captures and self._driver.can_capture
+        self.stopwatch: Stopwatch | None = None  # for all that is lowered from then on
 
     def best(self, outputs: int) -> Floats:
         return self._best[:outputs]
@@ -56,6 +55,7 @@ class GpuFrame(Frame):
     def context(self, capacity: int, which: Pass = Pass.TRUNK) -> Context:
         space, scheduler = self._buffers.small if capacity <= SMALL_ROWS else self._buffers.large, self._scheduler
         return Context(
+            self._driver.target,
             self._program,
             self._limits,
             capacity,
@@ -116,8 +116,12 @@ class GpuFrame(Frame):
         return submit, labelled(wait, "waiting for the GPU", op.layer if op else None)
 
     def _submit(self, items: Sequence[Item], mark: int, op: Op | None) -> Submit:
-        segment = self._driver.segment([item for item in items if isinstance(item, Launch)], mark, self._capture)
+        segment = self._ready([item for item in items if isinstance(item, Launch)], mark)
         return labelled(Submit(segment), "launching", op.layer if op else None)
+
+    def _ready(self, launches: Sequence[Launch], mark: int) -> Segment:
+        capture = self._scheduler.policy.captures and self._driver.can_capture
+        return (self.stopwatch or self._driver).segment(launches, mark, capture)
 
     def _stream(self, c: Context, op: Moe) -> Stream:
         target, room = c.staging(op)
@@ -132,7 +136,7 @@ class GpuFrame(Frame):
         chosen, places = (
             view(b, np.int32)[: self._limits.rows * op.top_k].reshape(-1, op.top_k) for b in (mail.chosen, mail.places)
         )
-        segment = self._driver.segment(hand_off.staged, -1, self._capture) if hand_off.staged else None
+        segment = self._ready(hand_off.staged, -1) if hand_off.staged else None
         (target, room), balance = c.staging(op), self._scheduler.balances[c.capacity]
         where = self._scheduler.slots[op], self._host.shelves[op], balance, stream, hits.segment, segment
         divide = Divide(*where, target.address if target else 0, room, chosen, places)

@@ -1,6 +1,7 @@
 """Each op as kernel launches, for one size class. The larger families of ops have modules of their own."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -8,14 +9,14 @@ from kernels_gpu.sources.best import SPAN
 from kernels_gpu.sources.common import ROW_THREADS, SOURCE
 from strata.program import ops
 from strata.program.gpu import mixers, moe, streams
-from strata.program.gpu.context import Context, Fetch, Items, ceil_div, launch
+from strata.program.gpu.context import Context, Fetch, Items, ceil_div
 from strata.program.gpu.workspace import WORD
 from strata.program.window import WindowBuffer
 
 
 def begin(c: Context) -> Items:
     words, counters = WindowBuffer.words(c.limits, c.capacity), c.space.counters
-    yield launch(
+    yield c.launch(
         "begin",
         ceil_div(max(words, counters.size // WORD), ROW_THREADS),
         source=c.mail.window,
@@ -32,7 +33,7 @@ def begin(c: Context) -> Items:
 def end(c: Context) -> Items:
     result, space = c.program.result, c.space
     if result.outputs_only and c.which != ops.Pass.FEED:
-        yield launch(
+        yield c.launch(
             "best",
             c.rows(outputs_only=True) * ceil_div(result.width, SPAN),
             logits=space.values[result],
@@ -58,7 +59,7 @@ def _from_host(c: Context, op: ops.Receive | ops.NgramRows) -> Items:
 
 def _embed(c: Context, op: ops.Embed) -> Items:
     copies = op.out.width // op.table.columns
-    yield launch(
+    yield c.launch(
         f"embed_{op.table.type.name}",
         copies * c.capacity,
         table=c.resident.matrices(op.table),
@@ -75,7 +76,7 @@ def _carry(c: Context, op: ops.Keep | ops.Recall) -> Items:
     """It is `prepare`, with the op's value for an operand."""
     norm, picking = (op.norm, 0) if isinstance(op, ops.Keep) else (None, SOURCE)
     arguments = c.normalizing(op.out, norm, 1) | vars(c.emitting(op.out))
-    yield launch("prepare", c.capacity, x=c.space.values[op.x], picking=picking, **arguments)
+    yield c.launch("prepare", c.capacity, x=c.space.values[op.x], picking=picking, **arguments)
 
 
 def _matmul(c: Context, op: ops.Matmul) -> Items:
@@ -83,7 +84,8 @@ def _matmul(c: Context, op: ops.Matmul) -> Items:
     column, residual = 0, c.space.values[op.residual] if op.residual else None
     for _, alike in groupby(op.matrices, key=lambda matrix: matrix.type):
         matrices = tuple(alike)
-        yield c.dense(matrices, operand, op.out, c.space.values[op.out], column, op.scale, residual, op.streams)
+        launch = c.dense(matrices, operand, op.out, c.space.values[op.out], column, op.scale, residual, op.streams)
+        yield replace(launch, is_beside=column > 0)
         column += sum(matrix.rows for matrix in matrices)
 
 

@@ -1,10 +1,12 @@
 """The launches of the ops that look at earlier positions."""
 
+from dataclasses import replace
+
 from kernels_gpu.language import TEAM
-from kernels_gpu.sources.attention import TEAMS
+from kernels_gpu.sources.append import TEAMS
 from kernels_gpu.sources.indexer import POOL_TEAMS
 from strata._native.executor import PAGE
-from strata.program.gpu.context import Arguments, Context, Items, ceil_div, launch
+from strata.program.gpu.context import Arguments, Context, Items, ceil_div
 from strata.program.gpu.workspace import LANES, SPLITS, WORD
 from strata.program.ops import Attention, DeltaNet, Pass, SelectBlocks
 from strata.program.weights import Heads
@@ -26,14 +28,16 @@ def attention(c: Context, op: Attention) -> Items:
         shared[f"{side}_scales"] = cache.after(c.limits.pages * PAGE * op.k.width * bits // 8) if bits < 16 else None
     teams = c.capacity * (op.heads + 2 * op.key_heads) * ceil_div(size, 4 * TEAM)
     sources = c.columns(q=op.q, k=op.k, v=op.v) | _turning(c, op.head)
-    yield launch(f"append_{kv.key_bits}_{kv.value_bits}", ceil_div(teams, TEAMS), scale=op.scale, **sources, **shared)
+    bits_name, earlier = f"{kv.key_bits}_{kv.value_bits}", c.ops[c.ops.index(op) - 1]
+    append = c.launch(f"append_{bits_name}", ceil_div(teams, TEAMS), scale=op.scale, **sources, **shared)
+    yield replace(append, is_beside=isinstance(earlier, SelectBlocks))
     if c.which == Pass.FEED:
         return
 
     splits, operand = SPLITS if c.size == "few" else 1, c.emitting(op.out)
-    yield launch(
-        f"attend_{kv.key_bits}_{kv.value_bits}",
-        c.capacity * op.heads * splits,
+    yield c.launch(
+        f"attend_{c.size}_{bits_name}",
+        c.capacity * op.key_heads * ceil_div(op.heads // op.key_heads, c.tuning.sweep.heads) * splits,
         blocks=space.values[op.selection.blocks] if op.selection else None,
         kept=op.selection.blocks.width if op.selection else 0,
         block_size=op.selection.block_size if op.selection else 1,
@@ -57,16 +61,16 @@ def select_blocks(c: Context, op: SelectBlocks) -> Items:
         "heads": op.heads,
         "head_size": op.head.size,
         "block_size": op.block_size,
-        "queries": space.queries,
+        "queries": space.index_queries,
         "nothing": None,
         **c.resident.state[op],
         **c.columns(k=op.k),
     }
     groups = ceil_div(c.capacity * (op.heads + 1), POOL_TEAMS)
-    yield launch(f"pool_{bits}", groups, **c.columns(q=op.q), **_turning(c, op.head), **shared)
+    yield c.launch(f"pool_{bits}", groups, **c.columns(q=op.q), **_turning(c, op.head), **shared)
     splits, lanes = SPLITS if c.size == "few" else 1, min(c.capacity, LANES)
     most_blocks = c.limits.pages * PAGE // op.block_size
-    yield launch(
+    yield c.launch(
         f"select_{bits}",
         splits * lanes,
         kept=most_blocks if c.which == Pass.FEED else op.out.width,  # with all kept, it only fills the ring
@@ -82,7 +86,7 @@ def select_blocks(c: Context, op: SelectBlocks) -> Items:
 
 def delta_net(c: Context, op: DeltaNet) -> Items:
     weights, operand = op.weights, c.emitting(op.out)
-    yield launch(
+    yield c.launch(
         "delta_net",
         weights.heads * c.runs,
         window=c.space.window,

@@ -1,14 +1,12 @@
 """The launches of a Mixture-of-Experts layer. Those after the signal run while the pool computes the misses."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kernels_gpu.drivers.base import Buffer, Launch
 from kernels_gpu.sources import routing
-from kernels_gpu.sources.common import SLICE
 from kernels_gpu.sources.formats import FORMATS
-from kernels_gpu.sources.matmul import TILES
-from strata.program.gpu.context import Arguments, Context, HandOff, Items, Pause, ceil_div, launch, reading
+from strata.program.gpu.context import Arguments, Context, HandOff, Items, Pause, ceil_div, dense_groups, reading
 from strata.program.gpu.streams import gather
 from strata.program.gpu.workspace import WORD, Operand
 from strata.program.ops import HyperWrite, Moe, Value
@@ -24,9 +22,17 @@ class Work:
     count: int  # of the slots
     top_k: int
     batching: Arguments
+    hidden: Operand
+    out: Buffer
+
+    @property
+    def is_fused(self) -> bool:
+        """Then it takes two launches, and no other buffer."""
+        gate, up, _ = self.experts.matrices
+        return gate.type == up.type
 
     def most_batches(self, c: Context) -> int:
-        pairs, size = c.capacity * min(self.top_k, self.count), TILES["expand", c.size].inputs
+        pairs, size = c.capacity * min(self.top_k, self.count), c.tuning.batch
         return ceil_div(pairs, size) if self.count == 1 else min(pairs, pairs // size + self.count)
 
 
@@ -38,15 +44,17 @@ def moe(c: Context, op: Moe) -> Items:
     tallies = space.tallies[op].after(2 * WORD)
     batching = _batching(c, space.tallies[op].after(WORD), tallies, space.batches, space.members)
     yield from _route(c, op, operand, batching)
+    shared = routed = None
     if op.shared:
         slots = _slots(op.shared.expert, c.resident.matrices(*op.shared.expert.matrices), 1)
-        every_row = _batching(c, c.count(), c.count(), *c.resident.every_row(TILES["expand", c.size].inputs))
-        yield from _feed_forward(c, Work(op.shared.expert, slots, 1, 1, every_row), operand, space.shared)
+        every_row = _batching(c, c.count(), c.count(), *c.resident.every_row(c.tuning.batch))
+        shared = Work(op.shared.expert, slots, 1, 1, every_row, space.shared_hidden, space.shared)
         terms |= {"shared": space.shared, "shared_weights": space.shared_weights}
     if cache.count:
         slots = _slots(op.experts, cache.slots, cache.own, cache.spare)
-        yield from _feed_forward(c, Work(op.experts, slots, cache.count, op.top_k, batching), operand, space.products)
+        routed = Work(op.experts, slots, cache.count, op.top_k, batching, space.hidden, space.products)
         terms |= products
+    yield from _on_device(c, shared, routed, operand)
     following = c.program.after(op)
     feeds_streams = isinstance(following, HyperWrite) and c.program.readers(op.out) == [following] and not op.residual
     if cache.can_miss:
@@ -66,10 +74,18 @@ def moe(c: Context, op: Moe) -> Items:
         yield gather(c, op.out, terms)
 
 
+def _on_device(c: Context, shared: Work | None, routed: Work | None, x: Operand) -> list[Launch]:
+    """The shared expert needs no routing, so its halves run beside the router and the routed experts' first."""
+    first, second = ([*_feed_forward(c, work, x)] if work else [] for work in (shared, routed))
+    if not (shared and routed and shared.is_fused and routed.is_fused):
+        return first + second
+    return [replace(first[0], is_beside=True), second[0], replace(first[1], is_beside=True), second[1]]
+
+
 def _staged(c: Context, op: Moe, operand: Operand, batching: Arguments) -> Iterator[Launch]:
     target, room = c.staging(op)
     if room:
-        yield launch(
+        yield c.launch(
             "admit",
             ceil_div(c.capacity * op.top_k, routing.THREADS),
             window=c.space.window,
@@ -77,12 +93,14 @@ def _staged(c: Context, op: Moe, operand: Operand, batching: Arguments) -> Itera
             host_places=c.mail.places,
             host_chosen=c.mail.chosen,
             host_weights=c.mail.weights,
-            batch_size=TILES["expand", c.size].inputs,
+            batch_size=c.tuning.batch,
             weights=c.space.weights,
             **batching,
         )
-        work = Work(op.experts, _slots(op.experts, target, room), room, op.top_k, batching)
-        yield from _feed_forward(c, work, operand, c.space.products)
+        work = Work(
+            op.experts, _slots(op.experts, target, room), room, op.top_k, batching, c.space.hidden, c.space.products
+        )
+        yield from _feed_forward(c, work, operand)
 
 
 def _slots(experts: ExpertWeights, first: Buffer | None, own: int, spare: Buffer | None = None) -> Arguments:
@@ -106,7 +124,7 @@ def _route(c: Context, op: Moe, operand: Operand, batching: Arguments) -> Items:
         "top_k": op.top_k,
         "scale": op.scale,
         "slot_table": space.tables.after(c.caches[op].table_start) if c.caches[op].count else None,
-        "batch_size": TILES["expand", c.size].inputs,
+        "batch_size": c.tuning.batch,
         "weights": space.weights,
         "host_chosen": c.mail.chosen if can_miss else None,
         "host_weights": c.mail.weights,
@@ -116,48 +134,43 @@ def _route(c: Context, op: Moe, operand: Operand, batching: Arguments) -> Items:
     }
     for_shared = c.capacity if op.shared else 0
     if c.size == "few" and FORMATS[op.router.type.name].is_float:
-        groups, split = c.dense_groups(op.router, op.router.rows, c.capacity)
-        arguments |= {"matrix": c.resident.matrices(op.router), "row_bytes": op.router.row_bytes, "nothing": None}
-        yield launch(f"router_{op.router.type.name}", groups + for_shared, split=split, **arguments)
+        kernel, weights = c.product("router", op.router), c.resident.matrices(op.router)
+        groups, split = dense_groups(kernel.tile, op.router, op.router.rows, c.capacity)
+        arguments |= {"matrix": weights, "row_bytes": op.router.row_bytes, "split": split, "nothing": None}
+        yield Launch(kernel, groups + for_shared, arguments, weights)
     else:
         yield c.dense((op.router,), operand, Value(op.router.rows), space.scores)
-        yield launch("route", ceil_div(c.capacity, routing.ROWS) + for_shared, **arguments)
+        yield c.launch("route", ceil_div(c.capacity, routing.ROWS) + for_shared, **arguments)
     if c.is_awaited(op):
         yield c.signal()
 
 
-def _feed_forward(c: Context, work: Work, x: Operand, out: Buffer) -> Iterator[Launch]:
-    (gate, up, _), size, hidden = work.experts.matrices, work.experts.hidden, c.space.hidden
-    if gate.type == up.type:
-        yield launch(
-            f"expand_{c.size}_{gate.type.name}",
-            work.most_batches(c) * size // SLICE,
-            width=gate.columns,
-            hidden=size,
-            top_k=work.top_k,
-            out_values=hidden.values,
-            out_codes=hidden.codes,
-            out_scales=hidden.scales,
-            **reading(gate, x) | work.slots | work.batching,
-        )
+def _feed_forward(c: Context, work: Work, x: Operand) -> Iterator[Launch]:
+    gate, size, hidden = work.experts.matrices[0], work.experts.hidden, work.hidden
+    if work.is_fused:
+        kernel = c.product("expand", gate)
+        arguments: Arguments = {"width": gate.columns, "hidden": size, "top_k": work.top_k}
+        arguments |= {f"out_{name}": buffer for name, buffer in vars(hidden).items()}
+        groups = work.most_batches(c) * ceil_div(size, kernel.tile.run)
+        yield Launch(kernel, groups, arguments | reading(gate, x) | work.slots | work.batching)
     else:
         gates, ups = c.space.products, c.space.products.after(WORD * c.capacity * work.top_k * size)
         yield _product(c, work, 0, x, work.top_k, gates)
         yield _product(c, work, 1, x, work.top_k, ups)
-        yield c.activate(gates, size, ups, size, work.top_k)
-    yield _product(c, work, 2, hidden, 1, out)
+        yield c.activate(gates, size, ups, size, work.top_k, hidden)
+    yield _product(c, work, 2, hidden, 1, work.out)
 
 
 def _product(c: Context, work: Work, index: int, operand: Operand, share: int, out: Buffer) -> Launch:
     """With matrix number `index` of each slot. `share` pairs have one row of the operand."""
     *earlier, matrix = work.experts.matrices[: index + 1]
-    return launch(
-        f"contract_{c.size}_{matrix.type.name}",
-        work.most_batches(c) * ceil_div(matrix.rows, TILES["contract", c.size].rows),
-        offset=sum(stack[0].nbytes for stack in earlier),
-        rows=matrix.rows,
-        columns=matrix.columns,
-        share=share,
-        out=out,
-        **reading(matrix, operand) | work.slots | work.batching,
-    )
+    kernel, offset = c.product("contract", matrix), sum(stack[0].nbytes for stack in earlier)
+    arguments: Arguments = {
+        "offset": offset,
+        "rows": matrix.rows,
+        "columns": matrix.columns,
+        "share": share,
+        "out": out,
+    }
+    groups = work.most_batches(c) * ceil_div(matrix.rows, kernel.tile.rows)
+    return Launch(kernel, groups, arguments | reading(matrix, operand) | work.slots | work.batching)

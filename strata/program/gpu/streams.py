@@ -3,8 +3,8 @@
 from kernels_gpu.catalog import FUSED_TYPES
 from kernels_gpu.drivers.base import Launch
 from kernels_gpu.sources.common import ROW_THREADS, SLICE
-from kernels_gpu.sources.streams import MAX_RANK, MIX_TILE
-from strata.program.gpu.context import Arguments, Context, Items, ceil_div, launch
+from kernels_gpu.sources.streams import MAX_RANK
+from strata.program.gpu.context import Arguments, Context, Items, ceil_div
 from strata.program.gpu.workspace import WORD
 from strata.program.ops import HyperMix, HyperWrite, NgramMix, Value
 
@@ -18,7 +18,7 @@ NO_TERMS: Arguments = {
 def gather(c: Context, out: Value, terms: Arguments, streams: int = 1) -> Launch:
     """It also prepares the sum for the op that reads it next."""
     arguments = NO_TERMS | terms | c.normalizing(out, c.wanted_norm(out, streams), streams)
-    return launch("gather", streams * c.capacity, x=c.space.values[out], **arguments)
+    return c.launch(f"gather_{c.size}", streams * c.capacity, x=c.space.values[out], **arguments)
 
 
 def hyper_write(c: Context, op: HyperWrite) -> Items:
@@ -38,24 +38,19 @@ def hyper_mix(c: Context, op: HyperMix) -> Items:
         **vars(c.emitting(op.out, for_host=True)),
     }
     if c.size == "few" and op.up.type.name in FUSED_TYPES and rank <= MAX_RANK:
-        yield launch(
-            f"mixer_{op.up.type.name}",
-            width // SLICE * ceil_div(c.capacity, MIX_TILE.inputs),
-            rank=rank,
-            matrix=c.resident.matrices(op.up),
-            row_bytes=op.up.row_bytes,
-            **c.columns(low=op.low),
-            **shared,
-        )
+        kernel, weights = c.product("mixer", op.up), c.resident.matrices(op.up)
+        shared |= {"rank": rank, "matrix": weights, "row_bytes": op.up.row_bytes, **c.columns(low=op.low)}
+        yield Launch(kernel, width // SLICE * ceil_div(c.capacity, kernel.tile.inputs), shared, weights)
     else:
-        yield c.activate(space.values[op.low.value].after(WORD * op.low.start), op.low.value.width, None, rank, 1)
+        low = space.values[op.low.value].after(WORD * op.low.start)
+        yield c.activate(low, op.low.value.width, None, rank, 1, space.hidden)
         yield c.dense((op.up,), space.hidden, op.streams, space.products)
-        yield launch("mix", ceil_div(c.capacity * width, 4 * ROW_THREADS), shares=space.products, **shared)
+        yield c.launch("mix", ceil_div(c.capacity * width, 4 * ROW_THREADS), shares=space.products, **shared)
 
 
 def ngram_mix(c: Context, op: NgramMix) -> Items:
     space, weights, streams = c.space, op.weights, op.weights.key_norm.groups
-    yield launch(
+    yield c.launch(
         "ngram_gate",
         streams * c.capacity,
         before=space.values[op.streams],
@@ -70,7 +65,7 @@ def ngram_mix(c: Context, op: NgramMix) -> Items:
         out=space.values[op.out],
         **c.columns(key=op.key, value=op.value),
     )
-    yield launch(
+    yield c.launch(
         "ngram_convolve",
         ceil_div(op.out.width, ROW_THREADS) * c.runs,
         x=space.products,

@@ -56,7 +56,8 @@ class Workspace:
         self.page_table = device(WindowBuffer.words(limits, rows))
         self.window = self.page_table.after(WORD * WindowBuffer.table_words(limits))
 
-        self.queries = device(rows * _most([op.out.width for op in attentions] + [op.q.width for op in selections]))
+        self.queries = device(rows * _most(op.out.width for op in attentions))
+        self.index_queries = device(rows * _most(op.q.width for op in selections))
         spans = limits.outputs * -(-program.result.width // best.SPAN)
         split_rows = min(rows, FEW) if rows <= SMALL_ROWS else 0
         self.parts = device(max(split_rows * heads * SPLITS * PART, spans * best.PART))
@@ -67,6 +68,7 @@ class Workspace:
         self.shared, self.shared_weights = device(rows * _most(op.x.width for op in moes if op.shared)), device(rows)
         hidden = [op.top_k * op.experts.hidden for op in moes] + [op.shared.expert.hidden for op in moes if op.shared]
         self.hidden = operand(rows * _most(hidden + [op.low.width for op in mixes]))
+        self.shared_hidden = operand(rows * _most(op.shared.expert.hidden for op in moes if op.shared))
         # The experts' results. Before those are due, it holds whatever else an op passes from one kernel to the next.
         streams = [op.streams.width for op in program.ops if isinstance(op, ops.HyperMix | ops.NgramMix)]
         self.products = device(max(pairs * moe_width, 2 * rows * _most(hidden), rows * _most(streams)))

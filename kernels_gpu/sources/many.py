@@ -1,0 +1,253 @@
+"""The loop of a product with many inputs.
+
+The group unpacks a few pieces of all rows and inputs into local memory, and each warp multiplies some rows with some
+inputs from there. A cell is 16 rows with 8 inputs, of whose sums a thread has four, as `language.mma32` lays them out.
+"""
+
+from dataclasses import dataclass
+
+from kernels_gpu.language import (
+    WARP,
+    Bytes,
+    Floats,
+    Ints,
+    Words,
+    barrier,
+    cast,
+    device,
+    fma,
+    from_bits,
+    has_mma_floats,
+    load2,
+    load4,
+    mma16,
+    mma32,
+    mma_floats,
+    registers,
+    store4,
+    thread,
+    to_bits,
+    unroll,
+)
+from kernels_gpu.sources.formats import Format, hold_grid, unpack
+from kernels_gpu.sources.formats.pieces import FACTORS, OFFSET, SCALE, SECOND_SCALE
+from kernels_gpu.sources.tiles import Tile, add_dot, load_input, row_at
+
+STEP = 4  # pieces that are in local memory at one time
+BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000  # An int that is added to these bits is added to this float.
+SHORT_FLOAT = 0xFFFFE000  # the bits that tensor cores take
+
+
+@dataclass(frozen=True, kw_only=True)
+class ManyTile(Tile):
+    is_few = False
+    depth: int  # rows of a warp
+    has_tensor_cores: bool
+
+    @property
+    def breadth(self) -> int:
+        """Inputs of a warp."""
+        return self.rows * self.inputs * WARP // self.threads // self.depth
+
+    @property
+    def fetched(self) -> int:
+        """Rows or inputs that the group fetches in one turn."""
+        return self.threads // STEP
+
+    @property
+    def input_turns(self) -> int:
+        return self.inputs // self.fetched
+
+    @property
+    def row_floats(self) -> int:
+        return STEP * (8 + FACTORS) * (self.rows + 4)
+
+    @property
+    def floats(self) -> int:
+        """The results take the place of the pieces."""
+        return max(super().floats, self.row_floats + STEP * (8 + 2) * (self.inputs + 4))
+
+
+def many(rows: int, inputs: int, depth: int, threads: int, runs: int = 1, has_tensor_cores: bool = False) -> ManyTile:
+    shape = {"threads": threads, "rows": rows, "inputs": inputs, "runs": runs}
+    return ManyTile(loop=many_inputs, depth=depth, has_tensor_cores=has_tensor_cores, **shape)
+
+
+@device
+def codes_at(held: Words, piece: int, which: int, *, count: int) -> Words:
+    """Of one of `count` rows or inputs. Words i and i + 4 are neighbours. The padding avoids conflicts of banks."""
+    return held + (8 * (piece * count + which) + piece % 2 * 4 + piece // 2 * 16)
+
+
+@device
+def factors_at(held: Words, piece: int, which: int, *, count: int, each: int) -> Floats:
+    return cast(Floats, held) + (STEP * 8 * (count + 4) + each * (piece * (count + 2) + which))
+
+
+@device
+def store_codes(target: Words, words: Words) -> None:
+    for half in unroll(2):
+        four = registers(Words, 4)
+        for i in unroll(4):
+            four[i] = words[2 * half + i // 2 + i % 2 * 4]
+        store4(target + 4 * half, four)
+
+
+@device
+def load_codes(words: Words, source: Words) -> None:
+    for half in unroll(2):
+        four = registers(Words, 4)
+        load4(four, source + 4 * half)
+        for i in unroll(4):
+            words[2 * half + i // 2 + i % 2 * 4] = four[i]
+
+
+@device
+def add_codes(sums: Floats, rows: Words, factors: Floats, inputs: Words, x_factors: Floats, *, form: Format) -> None:
+    """A cell on the tensor cores. No scale has so many digits that BIAS times it would be rounded."""
+    for half in unroll(2 if form.is_split else 1):
+        dots = registers(Ints, 4)
+        for i in unroll(4):
+            dots[i] = BIAS_BITS
+        if form.is_split:
+            mma16(dots, rows + half, inputs + half)
+        else:
+            mma32(dots, rows, inputs)
+        for i in unroll(4):
+            scale = factors[FACTORS * (i // 2) + (SECOND_SCALE if half else SCALE)]
+            sums[i] = fma(fma(from_bits(dots[i]), scale, -BIAS * scale), x_factors[2 * (i % 2)], sums[i])
+    for i in unroll(4 if form.has_offset else 0):
+        sums[i] = fma(factors[FACTORS * (i // 2) + OFFSET], x_factors[2 * (i % 2) + 1], sums[i])
+
+
+@device
+def split_floats(short: Words, rest: Words, floats: Words, *, count: int) -> None:
+    for i in unroll(count):
+        short[i] = floats[i] & SHORT_FLOAT
+        rest[i] = to_bits(from_bits(floats[i]) - from_bits(short[i]))
+
+
+@device
+def add_floats(sums: Floats, rows: Words, inputs: Words, *, form: Format) -> None:
+    """A cell on the tensor cores. A float is too long for them, and goes in two parts."""
+    dots, x, x_rest = registers(Floats, 4), registers(Words, 2), registers(Words, 2)
+    split_floats(x, x_rest, inputs, count=2)
+    mma_floats(dots, rows, x_rest)
+    if form.is_short:
+        mma_floats(dots, rows, x)
+    else:
+        short, rest = registers(Words, 4), registers(Words, 4)
+        split_floats(short, rest, rows, count=4)
+        mma_floats(dots, rest, x)
+        mma_floats(dots, short, x)
+    for i in unroll(4):
+        sums[i] += dots[i]  # the tensor cores would round every sum downwards
+
+
+@device
+def add_portably(sums: Floats, rows: Words, factors: Floats, inputs: Words, x_factors: Floats, *, form: Format) -> None:
+    """A cell without tensor cores. `rows` and `inputs` are this thread's first, in local memory."""
+    weights, x = registers(Words, 8), registers(Words, 8)
+    for lower in unroll(2):
+        load_codes(weights, rows + 64 * lower)
+        for i in unroll(2):
+            load_codes(x, inputs + 8 * i)
+            sums[2 * lower + i] = add_dot(
+                sums[2 * lower + i], weights, factors + FACTORS * lower, x, x_factors + 2 * i, form=form
+            )
+
+
+@device
+def add_cell(
+    sums: Floats, held_row: Words, rows: Words, factors: Floats, held_x: Words, piece: int, which: int,
+    *, form: Format, tile: ManyTile,
+) -> None:  # fmt: skip
+    """From that input on. This thread's share of the rows is in registers already."""
+    line, part, inputs, x_factors = thread() % WARP // 4, thread() % 4, registers(Words, 2), registers(Floats, 4)
+    given = codes_at(held_x, piece, which, count=tile.inputs)
+    load2(inputs, given + (8 * line + 2 * part))
+    load4(x_factors, factors_at(held_x, piece, which + 2 * part, count=tile.inputs, each=2))
+    if not tile.has_tensor_cores or (form.is_split and form.has_offset):
+        add_portably(sums, held_row, factors, given + 16 * part, x_factors, form=form)
+    elif not form.is_float:
+        add_codes(sums, rows, factors, inputs, x_factors, form=form)
+    elif has_mma_floats():
+        add_floats(sums, rows, inputs, form=form)
+    else:
+        add_portably(sums, held_row, factors, given + 16 * part, x_factors, form=form)
+
+
+@device
+def add_piece(
+    sums: Floats, held_rows: Words, held_x: Words, piece: int, first_row: int, first_input: int, count: int,
+    *, form: Format, tile: ManyTile, skips: bool,
+) -> None:  # fmt: skip
+    """All cells of this warp. It `skips` those whose inputs are past `count`, two columns at a time."""
+    row = first_row + thread() % WARP // 4
+    own = codes_at(held_rows, piece, row, count=tile.rows)
+    own_factors = factors_at(held_rows, piece, row, count=tile.rows, each=FACTORS)
+    rows, factors = registers(Words, tile.depth // 4), registers(Floats, FACTORS * tile.depth // 8)
+    for eighth in unroll(tile.depth // 8):
+        load2(rows + 2 * eighth, own + thread() % 4 * 2 + 64 * eighth)
+        load4(factors + FACTORS * eighth, own_factors + 8 * FACTORS * eighth)
+    for pair in unroll(tile.breadth // 16):
+        if not skips or first_input + 16 * pair < count:
+            for side in unroll(2):
+                for band in unroll(tile.depth // 16):
+                    add_cell(
+                        sums + ((2 * pair + side) * tile.depth // 4 + 4 * band), own + 128 * band, rows + 4 * band,
+                        factors + 2 * FACTORS * band, held_x, piece, first_input + (16 * pair + 8 * side),
+                        form=form, tile=tile,
+                    )  # fmt: skip
+
+
+@device
+def hold_row(held: Words, place: int, row: Bytes, piece: int, grid: Words, *, form: Format, tile: ManyTile) -> None:
+    words, factors = registers(Words, 8), registers(Floats, FACTORS)
+    unpack(row, piece, grid, words, factors, form=form)
+    store_codes(codes_at(held, thread() % STEP, place, count=tile.rows), words)
+    if not form.is_float:
+        store4(factors_at(held, thread() % STEP, place, count=tile.rows, each=FACTORS), factors)
+
+
+@device
+def hold_input(held: Words, which: int, x: Words, x_factors: Floats, *, form: Format, tile: ManyTile) -> None:
+    store_codes(codes_at(held, thread() % STEP, which, count=tile.inputs), x)
+    for i in unroll(0 if form.is_float else 2):
+        factors_at(held, thread() % STEP, which, count=tile.inputs, each=2)[i] = x_factors[i]
+
+
+@device
+def many_inputs(
+    results: Floats, matrix: Bytes, row_bytes: int, columns: int, first: int, jump: int, last: int, split: int,
+    words: Words, scales: Floats, members: Ints, share: int, count: int, *, form: Format, tile: ManyTile, routed: bool,
+) -> None:  # fmt: skip
+    """`split` is 0."""
+    held_rows, grid = cast(Words, results), hold_grid(form=form, threads=tile.threads)
+    held_x, pieces, fetched = held_rows + tile.row_floats, columns // form.piece, thread() // STEP
+    first_row = thread() // WARP % (tile.rows // tile.depth) * tile.depth
+    first_input = thread() // WARP // (tile.rows // tile.depth) * tile.breadth
+    starts, sums = registers(Ints, tile.input_turns), registers(Floats, tile.depth * tile.breadth // WARP)
+    for turn in unroll(tile.input_turns):
+        which = min(fetched + turn * tile.fetched, count - 1)
+        starts[turn] = (members[which] // share if routed else which) * pieces
+    for base in range(0, pieces, STEP):
+        own = min(base + thread() % STEP, pieces - 1)
+        x, x_factors = registers(Words, 8 * tile.input_turns), registers(Floats, 2 * tile.input_turns)
+        for turn in unroll(tile.input_turns):
+            load_input(x + 8 * turn, x_factors + 2 * turn, words, scales, starts[turn] + own, form=form)
+        for turn in unroll(tile.rows // tile.fetched):
+            place = fetched + turn * tile.fetched
+            row = row_at(matrix, row_bytes, first, jump, last, place, tile=tile)
+            hold_row(held_rows, place, row, own, grid, form=form, tile=tile)
+        for turn in unroll(tile.input_turns):
+            hold_input(held_x, fetched + turn * tile.fetched, x + 8 * turn, x_factors + 2 * turn, form=form, tile=tile)
+        barrier()
+        for piece in range(min(STEP, pieces - base)):
+            add_piece(sums, held_rows, held_x, piece, first_row, first_input, count, form=form, tile=tile, skips=routed)
+        barrier()
+    corner = results + ((first_input + thread() % 4 * 2) * tile.pitch + first_row + thread() % WARP // 4)
+    for column in unroll(tile.breadth // 8):
+        for i in unroll(tile.depth // 4):
+            corner[(8 * column + i % 2) * tile.pitch + i // 2 * 8] = sums[column * tile.depth // 4 + i]
+    barrier()
