@@ -21,7 +21,11 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # A module named NAME_<key> is built for that instruction set, and imported only after CPUID has been asked.
 ISA_FLAGS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]}
 # The portable primitives are loops over lanes, which GCC vectorizes well only if it has not unrolled them first.
-MODULE_FLAGS = {"kernels_portable": ["--param=max-completely-peel-times=7"]}
+# With AVX2, a slice's steps are too long for GCC to unroll unasked, and their loop would copy registers about.
+MODULE_FLAGS = {
+    "kernels_portable": ["--param=max-completely-peel-times=7"],
+    "kernels_avx2": ["--param=max-completely-peeled-insns=800"],
+}
 
 
 def extensions() -> list[Extension]:

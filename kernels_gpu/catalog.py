@@ -65,7 +65,6 @@ def _variants(target: str) -> Iterator[Variant]:
     for kernel in (rows.begin, rows.publish, rows.prepare, rows.activate, routing.route, routing.admit, best.best):
         yield variant(kernel, ROW_THREADS)
     yield from (variant(kernel, ROW_THREADS) for kernel in (streams.mix, streams.ngram_gate, streams.ngram_convolve))
-    yield variant(recurrent.delta_net, recurrent.THREADS)
     for keys, values in CACHE_BITS:
         yield variant(append.append, append.THREADS, keys, values, key_bits=keys, value_bits=values)
     for bits in (16, 32):
@@ -77,6 +76,7 @@ def _variants(target: str) -> Iterator[Variant]:
     for size in SIZES:
         threads, sweep = TUNINGS[target, size].gather_threads, TUNINGS[target, size].sweep
         yield variant(rows.gather, threads, size, threads=threads)
+        yield variant(recurrent.delta_net, recurrent.THREADS, size, pace=TUNINGS[target, size].pace)
         for keys, values in CACHE_BITS:
             yield variant(
                 attention.attend, sweep.threads, size, keys, values, key_bits=keys, value_bits=values, sweep=sweep

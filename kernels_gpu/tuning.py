@@ -1,7 +1,7 @@
 """How each vendor's kernels divide their work.
 
 A thread has 255 registers on NVIDIA, where the shapes were timed on an H100. On Intel it has 64 in a sub-group of 16,
-and the shapes are those that the offline compilers take without spilling.
+and the shapes for few rows are those that the offline compilers take without spilling.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from functools import partial
 from kernels_gpu.sources.attention import Sweep
 from kernels_gpu.sources.few import few
 from kernels_gpu.sources.many import many
+from kernels_gpu.sources.recurrent import Pace
 from kernels_gpu.sources.tiles import Tile
 
 SIZES = ("few", "many")  # of windows
@@ -23,6 +24,7 @@ class Tuning:
     tiles: Mapping[str, Tile]  # by kernel. An entry such as `dense_Q6_K` is for one type, and `dense_float` for floats
     gather_threads: int
     sweep: Sweep
+    pace: Pace
 
     @property
     def batch(self) -> int:
@@ -33,40 +35,49 @@ class Tuning:
         return next(self.tiles[name] for name in names if name in self.tiles)
 
 
-_tensor, _lean = partial(many, has_tensor_cores=True), partial(few, skips=True)
+_tensor, _lean = partial(many, threads=128, residents=4, has_tensor_cores=True), partial(few, is_lean=True)
+_roomy = partial(many, 128, 64, depth=32, threads=256, has_tensor_cores=True)  # for types that need more registers
 
 TUNINGS = {
     ("ptx", "few"): Tuning(
         tiles={
-            "dense": few(32, depth=4, inputs=8),
+            "dense": few(32, depth=4, inputs=8, residents=4),
             "dense_float": few(32, depth=2, inputs=8),
             "router": few(32, depth=2, inputs=8),
             "mixer": few(128, depth=4, inputs=4, runs=4),
             "expand": few(64, depth=4, runs=2),
-            "contract": few(64, depth=2, lanes=4),
+            "contract": few(32, depth=4, lanes=8),
         },
         gather_threads=1024,
         sweep=Sweep(threads=256, keys_each=2, bunches=1),
+        pace=Pace(loaded=2, rows=4),
     ),
     ("ptx", "many"): Tuning(
         tiles={
-            "dense": _tensor(128, 64, depth=32, threads=128),
-            "expand": _tensor(128, 64, depth=32, threads=128, runs=2),
-            "contract": _tensor(128, 64, depth=32, threads=128),
+            "dense": _tensor(128, 64, depth=64),
+            "dense_float": _tensor(64, 64, depth=32),
+            "expand": _tensor(128, 64, depth=32, runs=2),
+            "contract": _tensor(128, 64, depth=32),
+            "dense_Q2_K": _roomy(),
+            **dict.fromkeys(("expand_float", "expand_Q2_K"), _roomy(runs=2)),
+            **dict.fromkeys(("contract_float", "contract_Q2_K"), _roomy()),
         },
         gather_threads=256,
         sweep=Sweep(threads=128, keys_each=4, bunches=3),
+        pace=Pace(loaded=16, rows=4),
     ),
     ("spv", "few"): Tuning(
         tiles={
             "dense": _lean(32, depth=2),
             "router": _lean(32, depth=2),
-            "mixer": _lean(64, depth=2, runs=2),
+            "mixer": _lean(32, depth=1),
             "expand": _lean(64, depth=2, runs=2),
+            "expand_Q3_K": _lean(64, depth=1, lanes=8, runs=2),
             "contract": _lean(64, depth=2, lanes=4),
         },
         gather_threads=512,
-        sweep=Sweep(threads=256, keys_each=1, bunches=1),
+        sweep=Sweep(threads=128, keys_each=1, bunches=1),
+        pace=Pace(loaded=1, rows=1),
     ),
     ("spv", "many"): Tuning(
         tiles={
@@ -76,5 +87,6 @@ TUNINGS = {
         },
         gather_threads=256,
         sweep=Sweep(threads=256, keys_each=1, bunches=1),
+        pace=Pace(loaded=2, rows=2),
     ),
 }

@@ -136,6 +136,10 @@ class Engine:
             pass
         return job.logits
 
+    def wait_until_idle(self) -> None:
+        """A request's last event comes before its conversation is put away. After this call, no device is in use."""
+        self._batcher.wait_until_idle()
+
     def close(self) -> None:
         """Cancels what is running, and frees threads and memory."""
         self._close()

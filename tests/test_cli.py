@@ -9,6 +9,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from dataclasses import fields
+from itertools import pairwise
 from pathlib import Path
 
 import click
@@ -22,6 +23,7 @@ from strata.files.reader import ModelFile
 from strata.options import Options, flag_name
 from tests.checkpoints import checkpoint_files, write_files
 from tests.commands import HELLO, PATIENCE_S, STRATA, assert_refused, endless_model, strata
+from tests.devices import GPUS, require
 from tests.mock_hub import REPOSITORY, mock_hub
 from tests.support import TINY
 
@@ -185,6 +187,27 @@ def test_bench_reports_in_words_or_as_json():
     assert report["decode_per_second"] > 0 and report["token_milliseconds"]["experts"] > 0
     assert "tokens/s  (20 tokens)" in strata(*arguments).stdout
     assert_refused(strata(*arguments, "--max-context", 24), "20 + 5 tokens do not fit")
+
+
+@pytest.mark.parametrize("gpu", GPUS)
+def test_bench_writes_a_timeline_in_which_no_slices_of_a_track_overlap(tmp_path, gpu):
+    require(gpu)
+    arguments = "bench", TINY, "--device", gpu, "--prompt-tokens", 40, "--new-tokens", 3, "--runs", 1, "--timeline"
+    assert_refused(strata(*arguments, tmp_path / "absent" / "trace.json"), "its folder is missing")
+    strata(*arguments, tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    tracks = {event["args"]["name"]: event["tid"] for event in events if event["name"] == "thread_name"}
+    spans = {
+        name: sorted((e["ts"], e["ts"] + e["dur"], e["name"]) for e in events if e["ph"] == "X" and e["tid"] == track)
+        for name, track in tracks.items()
+    }
+    assert [name for *_, name in spans["windows"]] == ["trunk, up to 64 rows", "trunk, up to 1 rows"]
+    for own in spans.values():
+        assert all(start <= end <= following + 0.01 for (start, end, _), (following, *_) in pairwise(own))
+    in_kernels = [span for name, own in spans.items() if name.startswith("kernels") for span in own]
+    for start, end, _ in spans["windows"]:
+        kernels = [name for first, last, name in in_kernels if start - 1e3 <= first and last <= end + 0.01]
+        assert "begin" in kernels and any(name.startswith("attend") for name in kernels)
 
 
 def test_bench_lists_every_type():

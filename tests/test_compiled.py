@@ -20,6 +20,11 @@ def errors(target, check, *arguments):
         return {variant.name: report.error for variant, report in zip(variants, reports, strict=True) if report.error}
 
 
+def require_ocloc():
+    if not shutil.which("ocloc"):
+        pytest.skip("there is no ocloc; Debian's intel-opencl-icd has it")
+
+
 def test_no_kernel_is_stale_or_left_over():
     assert [variant.name for variant in stale(VARIANTS)] == [], "Run python -m kernels_gpu.compiler"
     expected = {variant.path for variant in VARIANTS}
@@ -36,9 +41,16 @@ def test_no_kernel_uses_float64():
 
 
 def test_every_kernel_compiles_for_the_arc_a770():
-    if not shutil.which("ocloc"):
-        pytest.skip("there is no ocloc; Debian's intel-opencl-icd has it")
+    require_ocloc()
     assert errors("spv", compile_for_intel, "acm-g10") == {}
+
+
+def test_a_type_that_is_harder_to_unpack_counts_more_instructions():
+    require_ocloc()
+    plain, hard = (
+        compile_for_intel(KERNELS["spv"][f"expand_few_{kind}"], "acm-g10", counts=True) for kind in ("Q8_0", "Q3_K")
+    )
+    assert 16 < plain.first_input < hard.first_input
 
 
 def test_every_kernel_assembles_with_cuda_12_0_for_the_oldest_card():

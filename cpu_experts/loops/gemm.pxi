@@ -7,6 +7,7 @@ cdef enum:
     PANEL_STEPS = 256
     SLICE_STEPS = SLICE // 4  # of codes; a slice of floats takes SLICE
     PANEL_SLICES = PANEL_STEPS // SLICE_STEPS
+    MOST_INPUTS = 6  # in a batch. Floats need no registers beside their sums, so they have this many everywhere
     SMALL_LIMIT = 128  # what `wide_dot` calls small
 
 
@@ -150,7 +151,7 @@ cdef inline void add_batch(
     Dot dot, int parts, const Piece* piece, const Input* inputs, int count, float* results
 ) noexcept nogil:
     """`dot`, `parts` and `count` are constants at each call."""
-    cdef Wide sums[PANEL_INPUTS * PANEL_VECTORS]
+    cdef Wide sums[MOST_INPUTS * PANEL_VECTORS]
     cdef int cell
     for cell in range(count * PANEL_VECTORS):
         sums[cell] = wide_splat(0)
@@ -175,18 +176,18 @@ cdef void deliver(const Piece* piece, const float* results, float* target) noexc
 
 cdef inline void add_inputs(Dot dot, int parts, const Piece* piece, const Input* inputs, int count) noexcept nogil:
     """An expert has few inputs even in a prompt, so the last batch is a half one where that is enough."""
-    cdef Input some[PANEL_INPUTS]
-    cdef float results[PANEL_INPUTS][PANEL_ROWS]
-    cdef int batch, start, i
-    for batch in range(ceil_div(count, PANEL_INPUTS)):
-        start = batch * PANEL_INPUTS
-        for i in range(PANEL_INPUTS):
+    cdef Input some[MOST_INPUTS]
+    cdef float results[MOST_INPUTS][PANEL_ROWS]
+    cdef int batch, start, i, size = MOST_INPUTS if dot == FLOATS else PANEL_INPUTS
+    for batch in range(ceil_div(count, size)):
+        start = batch * size
+        for i in range(size):
             some[i] = inputs[min(start + i, count - 1)]
-        if count - start > PANEL_INPUTS // 2:
-            add_batch(dot, parts, piece, some, PANEL_INPUTS, results[0])
+        if count - start > size // 2:
+            add_batch(dot, parts, piece, some, size, results[0])
         else:
-            add_batch(dot, parts, piece, some, PANEL_INPUTS // 2, results[0])
-        for i in range(min(PANEL_INPUTS, count - start)):
+            add_batch(dot, parts, piece, some, size // 2, results[0])
+        for i in range(min(size, count - start)):
             deliver(piece, results[i], piece.out + (start + i) * piece.stride)
 
 

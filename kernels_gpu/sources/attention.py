@@ -103,10 +103,12 @@ def weigh_tile(weights: Floats, notes: Floats, *, sweep: Sweep) -> None:
     for first in range(0, sweep.heads, sweep.threads // TEAM):
         head, scores = min(first + thread() // TEAM, sweep.heads - 1), registers(Floats, sweep.keys // TEAM)
         own, note = weights + head * sweep.pitch + thread() % TEAM, notes + SUMS * head
-        is_own, before = head == first + thread() // TEAM, note[PEAK]
+        is_own = head == first + thread() // TEAM
+        keeps_notes = is_own and thread() % TEAM == 0
+        before = note[PEAK] if keeps_notes else LOWEST
         peak, total = before, 0.0
         for i in unroll(sweep.keys // TEAM):
-            scores[i] = own[i * TEAM]
+            scores[i] = own[i * TEAM] if is_own else LOWEST
             peak = max(peak, scores[i])
         peak = team_max(peak)
         for i in unroll(sweep.keys // TEAM):
@@ -115,7 +117,7 @@ def weigh_tile(weights: Floats, notes: Floats, *, sweep: Sweep) -> None:
             if is_own:
                 own[i * TEAM] = weight
         total = team_sum(total)
-        if is_own and thread() % TEAM == 0:
+        if keeps_notes:
             note[PEAK] = peak
             note[SHRINK] = exp(before - peak)
             note[TOTAL] = fma(note[TOTAL], note[SHRINK], total)

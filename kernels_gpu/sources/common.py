@@ -47,6 +47,12 @@ def row_field(window: Ints, row: int, field: int) -> int:
 
 
 @device
+def counted(count: Ints) -> int:
+    """None stands for one. That spares a token's kernels a load which all their others would wait for."""
+    return count[0] if present(count) else 1
+
+
+@device
 def ceil_div(count: int, size: int) -> int:
     return (count + size - 1) // size
 

@@ -1,5 +1,6 @@
 """The loop of a product with few inputs. A crew of threads shares its rows' pieces, straight from device memory.
 
+A lean tile has one loop, which skips absent inputs. Others have a loop without branches for each power of two.
 An input's sums never depend on the others. 2 ** `split` crews share each row, and leave their sums side by side.
 """
 
@@ -16,7 +17,6 @@ class FewTile(Tile):
     is_few = True
     lanes: int  # threads in a crew. They decide the order of a sum
     depth: int  # rows of a crew, spread evenly over the tile
-    skips: bool  # absent inputs, in one loop. If not, each power of two has a loop without branches
 
     @property
     def crews(self) -> int:
@@ -33,9 +33,11 @@ class FewTile(Tile):
         return self.lanes.bit_length() - 1
 
 
-def few(rows: int, depth: int, inputs: int = 4, lanes: int = TEAM, runs: int = 1, skips: bool = False) -> FewTile:
-    shape = {"threads": rows // depth * lanes, "rows": rows, "inputs": inputs, "runs": runs}
-    return FewTile(loop=few_inputs, lanes=lanes, depth=depth, skips=skips, **shape)
+def few(
+    rows: int, depth: int, inputs: int = 4, lanes: int = TEAM, runs: int = 1, residents: int = 0, is_lean: bool = False
+) -> FewTile:
+    shape = {"threads": rows // depth * lanes, "rows": rows, "inputs": inputs, "runs": runs, "residents": residents}
+    return FewTile(loop=few_inputs, lanes=lanes, depth=depth, is_lean=is_lean, **shape)
 
 
 @device
@@ -56,14 +58,14 @@ def sweep(
             row = row_at(matrix, row_bytes, first, jump, last, crew + own * tile.crews >> split, tile=tile)
             unpack(row, piece, grid, weights + 8 * own, factors + FACTORS * own, form=form)
         for i in unroll(inputs):
-            if i == 0 or not tile.skips or i < count:
+            if i == 0 or not tile.is_lean or i < count:
                 load_input(x, x_factors, words, scales, starts[i] + piece, form=form)
                 for own in unroll(tile.depth):
                     sums[i * tile.depth + own] = add_dot(
                         sums[i * tile.depth + own], weights + 8 * own, factors + FACTORS * own, x, x_factors, form=form
                     )
     for i in unroll(inputs):
-        if i == 0 or not tile.skips or i < count:
+        if i == 0 or not tile.is_lean or i < count:
             for own in unroll(tile.depth):
                 total = sums[i * tile.depth + own]
                 for step in unroll(tile.steps):
@@ -78,10 +80,10 @@ def few_inputs(
     words: Words, scales: Floats, members: Ints, share: int, count: int, *, form: Format, tile: FewTile, routed: bool,
 ) -> None:  # fmt: skip
     grid, pieces = hold_grid(form=form, threads=tile.threads), columns // form.piece
-    for power in unroll(1 if tile.skips else tile.doublings + 1):
-        if tile.skips or (count > (1 << power) // 2 and count <= 1 << power):
+    for power in unroll(1 if tile.is_lean else tile.doublings + 1):
+        if tile.is_lean or (count > (1 << power) // 2 and count <= 1 << power):
             sweep(
                 results, matrix, row_bytes, pieces, first, jump, last, split, grid, words, scales, members, share,
-                count, form=form, tile=tile, routed=routed, inputs=tile.inputs if tile.skips else 1 << power,
+                count, form=form, tile=tile, routed=routed, inputs=tile.inputs if tile.is_lean else 1 << power,
             )  # fmt: skip
     barrier()

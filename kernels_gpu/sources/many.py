@@ -23,17 +23,20 @@ from kernels_gpu.language import (
     mma16,
     mma32,
     mma_floats,
+    prefetch,
     registers,
     store4,
     thread,
     to_bits,
     unroll,
+    wide,
 )
 from kernels_gpu.sources.formats import Format, hold_grid, unpack
 from kernels_gpu.sources.formats.pieces import FACTORS, OFFSET, SCALE, SECOND_SCALE
 from kernels_gpu.sources.tiles import Tile, add_dot, load_input, row_at
 
 STEP = 4  # pieces that are in local memory at one time
+AHEAD = 3 * STEP
 BIAS, BIAS_BITS = 1.5 * 2**23, 0x4B400000  # An int that is added to these bits is added to this float.
 SHORT_FLOAT = 0xFFFFE000  # the bits that tensor cores take
 
@@ -48,6 +51,11 @@ class ManyTile(Tile):
     def breadth(self) -> int:
         """Inputs of a warp."""
         return self.rows * self.inputs * WARP // self.threads // self.depth
+
+    @property
+    def sums(self) -> int:
+        """Of a thread."""
+        return self.rows * self.inputs // self.threads
 
     @property
     def fetched(self) -> int:
@@ -68,38 +76,37 @@ class ManyTile(Tile):
         return max(super().floats, self.row_floats + STEP * (8 + 2) * (self.inputs + 4))
 
 
-def many(rows: int, inputs: int, depth: int, threads: int, runs: int = 1, has_tensor_cores: bool = False) -> ManyTile:
-    shape = {"threads": threads, "rows": rows, "inputs": inputs, "runs": runs}
+def many(
+    rows: int, inputs: int, depth: int, threads: int, runs: int = 1, residents: int = 0, has_tensor_cores: bool = False
+) -> ManyTile:
+    shape = {"threads": threads, "rows": rows, "inputs": inputs, "runs": runs, "residents": residents}
     return ManyTile(loop=many_inputs, depth=depth, has_tensor_cores=has_tensor_cores, **shape)
 
 
 @device
 def codes_at(held: Words, piece: int, which: int, *, count: int) -> Words:
-    """Of one of `count` rows or inputs. Words i and i + 4 are neighbours. The padding avoids conflicts of banks."""
-    return held + (8 * (piece * count + which) + piece % 2 * 4 + piece // 2 * 16)
+    """The first four words of one of `count` rows or inputs. The others follow after those of all.
+
+    With the padding, neither writers nor readers meet in a memory bank.
+    """
+    return held + 4 * which + piece * (8 * count + 8)
 
 
 @device
-def factors_at(held: Words, piece: int, which: int, *, count: int, each: int) -> Floats:
-    return cast(Floats, held) + (STEP * 8 * (count + 4) + each * (piece * (count + 2) + which))
+def factors_at(held: Words, piece: int, row: int, *, tile: ManyTile) -> Floats:
+    return cast(Floats, held) + (STEP * 8 * (tile.rows + 4) + FACTORS * (piece * (tile.rows + 2) + row))
 
 
 @device
-def store_codes(target: Words, words: Words) -> None:
+def x_factors_at(held: Words, piece: int, which: int, factor: int, *, tile: ManyTile) -> Floats:
+    """Of an input. Its two lie apart, since a warp reads pairs of neighbours faster than fours."""
+    return cast(Floats, held) + (STEP * 8 * (tile.inputs + 4) + (2 * piece + factor) * (tile.inputs + 4) + which)
+
+
+@device
+def store_codes(target: Words, words: Words, *, count: int) -> None:
     for half in unroll(2):
-        four = registers(Words, 4)
-        for i in unroll(4):
-            four[i] = words[2 * half + i // 2 + i % 2 * 4]
-        store4(target + 4 * half, four)
-
-
-@device
-def load_codes(words: Words, source: Words) -> None:
-    for half in unroll(2):
-        four = registers(Words, 4)
-        load4(four, source + 4 * half)
-        for i in unroll(4):
-            words[2 * half + i // 2 + i % 2 * 4] = four[i]
+        store4(target + 4 * count * half, words + 4 * half)
 
 
 @device
@@ -130,28 +137,30 @@ def split_floats(short: Words, rest: Words, floats: Words, *, count: int) -> Non
 @device
 def add_floats(sums: Floats, rows: Words, inputs: Words, *, form: Format) -> None:
     """A cell on the tensor cores. A float is too long for them, and goes in two parts."""
-    dots, x, x_rest = registers(Floats, 4), registers(Words, 2), registers(Words, 2)
+    x, x_rest = registers(Words, 2), registers(Words, 2)
     split_floats(x, x_rest, inputs, count=2)
-    mma_floats(dots, rows, x_rest)
+    mma_floats(sums, rows, x_rest)
     if form.is_short:
-        mma_floats(dots, rows, x)
+        mma_floats(sums, rows, x)
     else:
         short, rest = registers(Words, 4), registers(Words, 4)
         split_floats(short, rest, rows, count=4)
-        mma_floats(dots, rest, x)
-        mma_floats(dots, short, x)
-    for i in unroll(4):
-        sums[i] += dots[i]  # the tensor cores would round every sum downwards
+        mma_floats(sums, rest, x)
+        mma_floats(sums, short, x)
 
 
 @device
-def add_portably(sums: Floats, rows: Words, factors: Floats, inputs: Words, x_factors: Floats, *, form: Format) -> None:
+def add_portably(
+    sums: Floats, rows: Words, factors: Floats, inputs: Words, x_factors: Floats, *, form: Format, tile: ManyTile
+) -> None:
     """A cell without tensor cores. `rows` and `inputs` are this thread's first, in local memory."""
     weights, x = registers(Words, 8), registers(Words, 8)
     for lower in unroll(2):
-        load_codes(weights, rows + 64 * lower)
+        for half in unroll(2):
+            load4(weights + 4 * half, rows + (32 * lower + 4 * tile.rows * half))
         for i in unroll(2):
-            load_codes(x, inputs + 8 * i)
+            for half in unroll(2):
+                load4(x + 4 * half, inputs + (4 * i + 4 * tile.inputs * half))
             sums[2 * lower + i] = add_dot(
                 sums[2 * lower + i], weights, factors + FACTORS * lower, x, x_factors + 2 * i, form=form
             )
@@ -163,58 +172,76 @@ def add_cell(
     *, form: Format, tile: ManyTile,
 ) -> None:  # fmt: skip
     """From that input on. This thread's share of the rows is in registers already."""
-    line, part, inputs, x_factors = thread() % WARP // 4, thread() % 4, registers(Words, 2), registers(Floats, 4)
+    part, inputs, x_factors = thread() % 4, registers(Words, 2), registers(Floats, 4)
     given = codes_at(held_x, piece, which, count=tile.inputs)
-    load2(inputs, given + (8 * line + 2 * part))
-    load4(x_factors, factors_at(held_x, piece, which + 2 * part, count=tile.inputs, each=2))
+    for half in unroll(2):
+        inputs[half] = (given + thread() % WARP)[4 * tile.inputs * half]
+    for factor in unroll(2):
+        two = registers(Floats, 2)
+        load2(two, x_factors_at(held_x, piece, which + 2 * part, factor, tile=tile))
+        for i in unroll(2):
+            x_factors[2 * i + factor] = two[i]
     if not tile.has_tensor_cores or (form.is_split and form.has_offset):
-        add_portably(sums, held_row, factors, given + 16 * part, x_factors, form=form)
+        add_portably(sums, held_row, factors, given + 8 * part, x_factors, form=form, tile=tile)
     elif not form.is_float:
         add_codes(sums, rows, factors, inputs, x_factors, form=form)
     elif has_mma_floats():
         add_floats(sums, rows, inputs, form=form)
     else:
-        add_portably(sums, held_row, factors, given + 16 * part, x_factors, form=form)
+        add_portably(sums, held_row, factors, given + 8 * part, x_factors, form=form, tile=tile)
 
 
 @device
 def add_piece(
-    sums: Floats, held_rows: Words, held_x: Words, piece: int, first_row: int, first_input: int, count: int,
-    *, form: Format, tile: ManyTile, skips: bool,
+    sums: Floats, held_rows: Words, held_x: Words, piece: int, first_row: int, first_input: int,
+    *, form: Format, tile: ManyTile, columns: int,
 ) -> None:  # fmt: skip
-    """All cells of this warp. It `skips` those whose inputs are past `count`, two columns at a time."""
+    """This warp's cells, in so many of its columns."""
     row = first_row + thread() % WARP // 4
     own = codes_at(held_rows, piece, row, count=tile.rows)
-    own_factors = factors_at(held_rows, piece, row, count=tile.rows, each=FACTORS)
+    own_factors = factors_at(held_rows, piece, row, tile=tile)
     rows, factors = registers(Words, tile.depth // 4), registers(Floats, FACTORS * tile.depth // 8)
     for eighth in unroll(tile.depth // 8):
-        load2(rows + 2 * eighth, own + thread() % 4 * 2 + 64 * eighth)
+        for half in unroll(2):
+            rows[2 * eighth + half] = (own + thread() % 4)[32 * eighth + 4 * tile.rows * half]
         load4(factors + FACTORS * eighth, own_factors + 8 * FACTORS * eighth)
-    for pair in unroll(tile.breadth // 16):
-        if not skips or first_input + 16 * pair < count:
-            for side in unroll(2):
-                for band in unroll(tile.depth // 16):
-                    add_cell(
-                        sums + ((2 * pair + side) * tile.depth // 4 + 4 * band), own + 128 * band, rows + 4 * band,
-                        factors + 2 * FACTORS * band, held_x, piece, first_input + (16 * pair + 8 * side),
-                        form=form, tile=tile,
-                    )  # fmt: skip
+    for column in unroll(columns):
+        for band in unroll(tile.depth // 16):
+            add_cell(
+                sums + (column * tile.depth // 4 + 4 * band), own + 64 * band, rows + 4 * band,
+                factors + 2 * FACTORS * band, held_x, piece, first_input + 8 * column, form=form, tile=tile,
+            )  # fmt: skip
+
+
+@device
+def add_step(
+    sums: Floats, held_rows: Words, held_x: Words, pieces: int, first_row: int, first_input: int, count: int,
+    *, form: Format, tile: ManyTile, skips: bool,
+) -> None:  # fmt: skip
+    """If it `skips` the inputs past `count`, it has a loop for each number of pairs of columns."""
+    for spare in unroll(tile.breadth // 16 if skips else 1):
+        if not skips or max(0, first_input + tile.breadth - count) // 16 == spare:
+            for piece in range(pieces):
+                add_piece(
+                    sums, held_rows, held_x, piece, first_row, first_input,
+                    form=form, tile=tile, columns=tile.breadth // 8 - 2 * spare,
+                )  # fmt: skip
 
 
 @device
 def hold_row(held: Words, place: int, row: Bytes, piece: int, grid: Words, *, form: Format, tile: ManyTile) -> None:
     words, factors = registers(Words, 8), registers(Floats, FACTORS)
     unpack(row, piece, grid, words, factors, form=form)
-    store_codes(codes_at(held, thread() % STEP, place, count=tile.rows), words)
+    store_codes(codes_at(held, thread() % STEP, place, count=tile.rows), words, count=tile.rows)
     if not form.is_float:
-        store4(factors_at(held, thread() % STEP, place, count=tile.rows, each=FACTORS), factors)
+        store4(factors_at(held, thread() % STEP, place, tile=tile), factors)
 
 
 @device
 def hold_input(held: Words, which: int, x: Words, x_factors: Floats, *, form: Format, tile: ManyTile) -> None:
-    store_codes(codes_at(held, thread() % STEP, which, count=tile.inputs), x)
-    for i in unroll(0 if form.is_float else 2):
-        factors_at(held, thread() % STEP, which, count=tile.inputs, each=2)[i] = x_factors[i]
+    store_codes(codes_at(held, thread() % STEP, which, count=tile.inputs), x, count=tile.inputs)
+    for factor in unroll(0 if form.is_float else 1 + form.has_offset):
+        x_factors_at(held, thread() % STEP, which, factor, tile=tile)[0] = x_factors[factor]
 
 
 @device
@@ -227,7 +254,7 @@ def many_inputs(
     held_x, pieces, fetched = held_rows + tile.row_floats, columns // form.piece, thread() // STEP
     first_row = thread() // WARP % (tile.rows // tile.depth) * tile.depth
     first_input = thread() // WARP // (tile.rows // tile.depth) * tile.breadth
-    starts, sums = registers(Ints, tile.input_turns), registers(Floats, tile.depth * tile.breadth // WARP)
+    starts, sums = registers(Ints, tile.input_turns), registers(Floats, tile.sums)
     for turn in unroll(tile.input_turns):
         which = min(fetched + turn * tile.fetched, count - 1)
         starts[turn] = (members[which] // share if routed else which) * pieces
@@ -236,6 +263,8 @@ def many_inputs(
         x, x_factors = registers(Words, 8 * tile.input_turns), registers(Floats, 2 * tile.input_turns)
         for turn in unroll(tile.input_turns):
             load_input(x + 8 * turn, x_factors + 2 * turn, words, scales, starts[turn] + own, form=form)
+            if form.is_float:  # its steps are too short to hide the memory's latency
+                prefetch(words + 8 * wide(starts[turn] + min(own + AHEAD, pieces - 1)))
         for turn in unroll(tile.rows // tile.fetched):
             place = fetched + turn * tile.fetched
             row = row_at(matrix, row_bytes, first, jump, last, place, tile=tile)
@@ -243,8 +272,14 @@ def many_inputs(
         for turn in unroll(tile.input_turns):
             hold_input(held_x, fetched + turn * tile.fetched, x + 8 * turn, x_factors + 2 * turn, form=form, tile=tile)
         barrier()
-        for piece in range(min(STEP, pieces - base)):
-            add_piece(sums, held_rows, held_x, piece, first_row, first_input, count, form=form, tile=tile, skips=routed)
+        # Tensor cores round every sum of floats downwards, so they get only short ones.
+        part = registers(Floats, tile.sums) if form.is_float and tile.has_tensor_cores else sums
+        add_step(
+            part, held_rows, held_x, min(STEP, pieces - base), first_row, first_input, count,
+            form=form, tile=tile, skips=routed,
+        )  # fmt: skip
+        for i in unroll(tile.sums if form.is_float and tile.has_tensor_cores else 0):
+            sums[i] += part[i]
         barrier()
     corner = results + ((first_input + thread() % 4 * 2) * tile.pitch + first_row + thread() % WARP // 4)
     for column in unroll(tile.breadth // 8):

@@ -21,7 +21,7 @@ from kernels_gpu.language import (
     unroll,
     wide,
 )
-from kernels_gpu.sources.common import ceil_div, emit, prefetch_span, sigmoid
+from kernels_gpu.sources.common import ceil_div, counted, emit, prefetch_span, sigmoid
 from kernels_gpu.sources.formats import Format
 from kernels_gpu.sources.tiles import Tile
 
@@ -40,7 +40,7 @@ def dense(
     Groups: bands of rows, times tiles of inputs.
     """
     results = local(Floats, tile.floats)
-    height, all_inputs = tile.rows >> split, count[0] * streams
+    height, all_inputs = tile.rows >> split, counted(count) * streams
     bands, tiles = ceil_div(rows, height), max(1, ceil_div(all_inputs, tile.inputs))
     if tile.is_few:  # a band's groups run together, so that all but one find its weights in the cache
         first_row, first_input = group() // tiles * height, group() % tiles * tile.inputs
@@ -67,9 +67,11 @@ def dense(
 
 @device
 def load_batch(batch: Words, batches: Words, index: int, batch_count: Ints, tallies: Ints, *, tile: Tile) -> int:
-    """Returns how many pairs it has. `tallies` counts those of each expert."""
+    """Returns how many pairs it has. `tallies` counts those of each expert, unless the window has one row."""
     load4(batch, batches + BATCH_WORDS * index)
-    return min(tile.inputs, tallies[batch[BATCH_EXPERT]] - batch[BATCH_FIRST]) if index < batch_count[0] else 0
+    if index >= counted(batch_count):
+        return 0
+    return min(tile.inputs, tallies[batch[BATCH_EXPERT]] - batch[BATCH_FIRST]) if present(tallies) else 1
 
 
 @device
@@ -77,6 +79,23 @@ def slot_of(batch: Words, slots: Bytes, own: int, spare: Bytes, slot_bytes: int)
     """A layer has `own` slots in one run, and the rest in memory that prompts borrow."""
     slot = batch[BATCH_SLOT]
     return slots + wide(slot) * slot_bytes if slot < own else spare + wide(slot - own) * slot_bytes
+
+
+@device
+def multiply(
+    results: Floats, batch: Words, slots: Bytes, own: int, spare: Bytes, slot_bytes: int, offset: int, row_bytes: int,
+    columns: int, first: int, jump: int, last: int, words: Words, scales: Floats, pairs: Ints, share: int, count: int,
+    *, form: Format, tile: Tile,
+) -> None:  # fmt: skip
+    """With a matrix in the batch's slot. Intel's compiler uses 32-bit addresses if it knows their argument."""
+    for is_spare in unroll(1 + tile.is_lean):
+        if not tile.is_lean or int(batch[BATCH_SLOT] >= own) == is_spare:
+            base = spare if is_spare else slots
+            slot = slot_of(batch, base, own, base if tile.is_lean else spare, slot_bytes)
+            tile.loop(
+                results, slot + offset, row_bytes, columns, first, jump, last, 0, words, scales, pairs, share, count,
+                form=form, tile=tile, routed=True,
+            )  # fmt: skip
 
 
 @device
@@ -92,16 +111,14 @@ def expand(
     inputs = load_batch(batch, batches, group() // bands, batch_count, tallies, tile=tile)
     if inputs > 0:
         pairs = members + batch[BATCH_EXPERT] * capacity + batch[BATCH_FIRST]
-        slot = slot_of(batch, slots, own, spare, slot_bytes)
-        if tile.is_few:  # its own rows, and a share of the down matrix
-            for run in unroll(2):
-                prefetch_span(slot + (run * hidden + first_row) * row_bytes, tile.run * row_bytes, threads=tile.threads)
+        multiply(
+            results, batch, slots, own, spare, slot_bytes, 0, row_bytes, width,
+            first_row, hidden - tile.run, 2 * hidden - 1, words, scales, pairs, top_k, inputs, form=form, tile=tile,
+        )  # fmt: skip
+        if tile.is_few:  # a share of the down matrix, for the next launch
+            slot = slot_of(batch, slots, own, spare, slot_bytes)
             down_share = (slot_bytes - 2 * hidden * row_bytes) // bands
             prefetch_span(slot + (slot_bytes - (1 + group() % bands) * down_share), down_share, threads=tile.threads)
-        tile.loop(
-            results, slot, row_bytes, width, first_row, hidden - tile.run, 2 * hidden - 1, 0,
-            words, scales, pairs, top_k, inputs, form=form, tile=tile, routed=True,
-        )  # fmt: skip
         for first in range(0, inputs * tile.run, 4 * tile.threads):
             which, entry = (first + 4 * thread()) // tile.run, 4 * thread() % tile.run
             valid, which = which < inputs and first_row + entry < hidden, min(which, inputs - 1)
@@ -128,9 +145,9 @@ def contract(
     inputs = load_batch(batch, batches, index, batch_count, tallies, tile=tile)
     if inputs > 0:
         pairs = members + batch[BATCH_EXPERT] * capacity + batch[BATCH_FIRST]
-        tile.loop(
-            results, slot_of(batch, slots, own, spare, slot_bytes) + offset, row_bytes, columns, first_row, 0,
-            rows - 1, 0, words, scales, pairs, share, inputs, form=form, tile=tile, routed=True,
+        multiply(
+            results, batch, slots, own, spare, slot_bytes, offset, row_bytes, columns,
+            first_row, 0, rows - 1, words, scales, pairs, share, inputs, form=form, tile=tile,
         )  # fmt: skip
         entry, four = 4 * thread() % tile.rows, registers(Floats, 4)
         for which in range(

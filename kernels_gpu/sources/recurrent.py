@@ -6,6 +6,8 @@ A head saves its matrix; for each channel, its last inputs and then those of the
 the matrix as it is. Those that the next window's position shows to be accepted are replayed before its rows.
 """
 
+from dataclasses import dataclass
+
 from kernels_gpu.language import (
     TEAM,
     Columns,
@@ -18,9 +20,12 @@ from kernels_gpu.language import (
     exp,
     fma,
     group,
+    lane_read,
+    lane_xor,
     load4,
     local,
     log,
+    prefetch,
     registers,
     rsqrt,
     store4,
@@ -42,6 +47,7 @@ from kernels_gpu.sources.common import (
     sigmoid,
     team_sum,
 )
+from kernels_gpu.sources.heads import sum_across
 
 MAX_SIZE = 128  # of a head. Smaller ones are padded with zeros
 VALUES, KEYS = 4, MAX_SIZE // TEAM  # a team's rows of the state, and a thread's entries in each
@@ -52,6 +58,16 @@ TOKEN_FLOATS = PARTS * MAX_SIZE
 CHANNEL_FLOATS = TAPS - 1 + MOST_DRAFTS
 DECAYS, BETAS, SETTLED, NOTES = 0, MOST_DRAFTS, 2 * MOST_DRAFTS, 16  # each draft's gates; the positions in the matrix
 assert 2 * MOST_DRAFTS + 1 <= TILE  # so that a run with drafts is one tile
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pace:
+    loaded: int  # tokens of a channel at once, so that their waits overlap
+    rows: int  # of a team's VALUES, that it has in registers. Unless that is all, they take turns in each tile
+
+    @property
+    def holds_state(self) -> bool:
+        return self.rows == VALUES
 
 
 @device
@@ -70,22 +86,23 @@ def team_dot(a: Floats, b: Floats) -> float:
 
 
 @device
-def move_state(state: Floats, saved: Floats, size: int, *, is_saving: bool) -> None:
-    """`saved` is [value, key]."""
-    for row in unroll(VALUES):
-        for half in unroll(2):
-            value, key = thread() // TEAM * VALUES + row, 4 * (half * TEAM + thread() % TEAM)
-            if value < size and key < size:
+def move_state(state: Floats, saved: Floats, size: int, first: int, *, rows: int, is_saving: bool) -> None:
+    """Rows from the `first` on. `saved` is [value, key]."""
+    for half in unroll(2):
+        key = 4 * (half * TEAM + thread() % TEAM)
+        if first < size and key < size:
+            for row in unroll(rows):
                 if is_saving:
-                    store4(saved + value * size + key, state + row * KEYS + 4 * half)
+                    store4(saved + ((first + row) * size + key), state + row * KEYS + 4 * half)
                 else:
-                    load4(state + row * KEYS + 4 * half, saved + value * size + key)
+                    load4(state + row * KEYS + 4 * half, saved + ((first + row) * size + key))
 
 
 @device
 def convolve(
-    mixed: Floats, source: Floats, stride: int, count: int, replayed: int, settling: int, taps: Floats, history: Floats
-) -> None:
+    mixed: Floats, source: Floats, stride: int, count: int, replayed: int, settling: int, taps: Floats, history: Floats,
+    *, loaded: int,
+) -> None:  # fmt: skip
     """One channel of a tile's tokens, with silu after it. The first `replayed` are in the history already, and it
     moves on by `settling`.
     """
@@ -93,14 +110,20 @@ def convolve(
     load4(weights, taps)
     for tap in unroll(TAPS - 1):
         recent[tap] = history[tap]
-    for token in range(count):
-        recent[TAPS - 1] = history[TAPS - 1 + token] if token < replayed else source[token * stride]
-        total = 0.0
-        for tap in unroll(TAPS):
-            total = fma(weights[tap], recent[tap], total)
-        for tap in unroll(TAPS - 1):
-            recent[tap] = recent[tap + 1]
-        mixed[token * TOKEN_FLOATS] = total * sigmoid(total)
+    for first in range(0, count, loaded):
+        inputs = registers(Floats, loaded)
+        for i in unroll(loaded):
+            token = min(first + i, count - 1)
+            inputs[i] = history[TAPS - 1 + token] if token < replayed else source[token * stride]
+        for i in unroll(loaded):
+            if first + i < count:
+                recent[TAPS - 1] = inputs[i]
+                total = 0.0
+                for tap in unroll(TAPS):
+                    total = fma(weights[tap], recent[tap], total)
+                for tap in unroll(TAPS - 1):
+                    recent[tap] = recent[tap + 1]
+                mixed[(first + i) * TOKEN_FLOATS] = total * sigmoid(total)
     if settling == count:
         for tap in unroll(TAPS - 1):
             history[tap] = recent[tap]
@@ -122,18 +145,41 @@ def resize(vector: Floats, length: float, epsilon: float) -> None:
 
 
 @device
-def recur(state: Floats, token: Floats, decay: float, beta: float, results: Floats) -> None:
-    eight, first = registers(Floats, KEYS), thread() // TEAM * VALUES
-    load_keys(eight, token + K * MAX_SIZE)
-    for row in unroll(VALUES):
-        delta = beta * fma(-decay, team_dot(state + row * KEYS, eight), token[V * MAX_SIZE + first + row])
-        for i in unroll(KEYS):
-            state[row * KEYS + i] = fma(delta, eight[i], decay * state[row * KEYS + i])
-    load_keys(eight, token + Q * MAX_SIZE)
-    for row in unroll(VALUES):
-        result = team_dot(state + row * KEYS, eight)
-        if thread() % TEAM == 0:
-            results[first + row] = result
+def recall(state: Floats, eight: Floats, source: Floats, *, rows: int) -> float:
+    """Loads a key or a query. Lane i gets its product with the team's row i % rows."""
+    load_keys(eight, source)
+    totals = registers(Floats, VALUES)
+    for i in unroll(VALUES * KEYS):
+        totals[i // KEYS] = fma(state[i % (rows * KEYS)], eight[i % KEYS], totals[i // KEYS])
+    total = sum_across(totals)
+    total += lane_xor(total, 4)
+    return total + lane_xor(total, 8)
+
+
+@device
+def recur(
+    state: Floats, first_row: int, mixed: Floats, decays: Floats, betas: Floats, results: Floats, first: int, end: int,
+    *, rows: int,
+) -> None:  # fmt: skip
+    """Those tokens of a tile. Where there are registers for all rows, a key's products overlap the last query's."""
+    key, query, recalled = registers(Floats, KEYS), registers(Floats, KEYS), 0.0
+    own = first_row + thread() % rows
+    if rows == VALUES:
+        recalled = recall(state, key, mixed + first * TOKEN_FLOATS + K * MAX_SIZE, rows=rows)
+    for step in range(first, end):
+        token, decay = mixed + step * TOKEN_FLOATS, decays[step]
+        if rows < VALUES:
+            recalled = recall(state, key, token + K * MAX_SIZE, rows=rows)
+        deltas = betas[step] * fma(-decay, recalled, token[V * MAX_SIZE + own])
+        for row in unroll(rows):
+            delta = lane_read(deltas, row)
+            for i in unroll(KEYS):
+                state[row * KEYS + i] = fma(delta, key[i], decay * state[row * KEYS + i])
+        result = recall(state, query, token + Q * MAX_SIZE, rows=rows)
+        if rows == VALUES:
+            recalled = recall(state, key, mixed + min(step + 1, end - 1) * TOKEN_FLOATS + K * MAX_SIZE, rows=rows)
+        if thread() % TEAM < rows:
+            results[step * MAX_SIZE + own] = result
 
 
 @device
@@ -147,7 +193,7 @@ def delta_net(
     qkv: Columns, qkv_stride: int, gate: Columns, gate_stride: int, beta: Columns, beta_stride: int,
     alpha: Columns, alpha_stride: int, window: Ints, heads: int, key_heads: int, size: int,
     taps: Floats, decays: Floats, biases: Floats, norm: Floats, epsilon: float, silu_gate: int,
-    states: Floats, out: Floats, codes: Words, scales: Floats,
+    states: Floats, out: Floats, codes: Words, scales: Floats, *, pace: Pace,
 ) -> None:  # fmt: skip
     """Groups: heads, times runs."""
     mixed, results = local(Floats, TILE * TOKEN_FLOATS), local(Floats, TILE * MAX_SIZE)
@@ -155,29 +201,36 @@ def delta_net(
     head, run = group() % heads, group() // heads
     if run >= window[RUN_COUNT]:
         return
-    leader, state = row_field(window, run, LEADER), registers(Floats, VALUES * KEYS)
+    leader, state = row_field(window, run, LEADER), registers(Floats, pace.rows * KEYS)
     end, slot = leader + row_field(window, leader, AFTER) + 1, row_field(window, leader, SLOT)
     saved = states + wide(slot * heads + head) * (size * (size + PARTS * CHANNEL_FLOATS) + NOTES)
     notes, position = saved + size * (size + PARTS * CHANNEL_FLOATS), row_field(window, leader, POSITION)
     accepted = min(max(position - cast(Ints, notes)[SETTLED], 0), min(position, MOST_DRAFTS))
-    first_draft = end - row_field(window, leader, DRAFTS)
-    part, entry = thread() // MAX_SIZE, thread() % MAX_SIZE
-    has_channel, history = part < PARTS and entry < size, saved + (size * size + (part * size + entry) * CHANNEL_FLOATS)
-    if position > 0:
-        move_state(state, saved, size, is_saving=False)
-    elif has_channel:
-        for tap in unroll(TAPS - 1):
-            history[tap] = 0.0
+    first_draft, origin = end - row_field(window, leader, DRAFTS), leader - position  # the row of position 0
+    if pace.holds_state and position > 0:
+        move_state(state, saved, size, thread() // TEAM * VALUES, rows=VALUES, is_saving=False)
 
     for first in range(leader - accepted, end, TILE):
+        part, entry = thread() // MAX_SIZE, thread() % MAX_SIZE
         count, replayed, settling = min(TILE, end - first), max(0, leader - first), min(TILE, first_draft - first)
-        if has_channel:
+        token, side, at = thread() // (2 * TEAM), thread() // TEAM % 2, thread() % (2 * TEAM) * 4
+        gates = gate + (
+            wide(min(max(first + token, leader), end - 1)) * gate_stride + (head * size + min(at, size - 4))
+        )
+        prefetch(gates)
+        if part < PARTS and entry < size:
+            history = saved + (size * size + (part * size + entry) * CHANNEL_FLOATS)
+            for tap in range(TAPS - 1 if first == origin else 0):
+                history[tap] = 0.0
             channel = (part * key_heads + (head if part == V else head % key_heads)) * size + entry
             source = qkv + wide(first) * qkv_stride + channel
-            convolve(mixed + thread(), source, qkv_stride, count, replayed, settling, taps + TAPS * channel, history)
+            convolve(
+                mixed + thread(), source, qkv_stride, count, replayed, settling, taps + TAPS * channel, history,
+                loaded=pace.loaded,
+            )  # fmt: skip
         elif part < PARTS:
-            for token in range(count):
-                mixed[token * TOKEN_FLOATS + thread()] = 0.0
+            for step in range(count):
+                mixed[step * TOKEN_FLOATS + thread()] = 0.0
         elif entry < replayed:
             tile_decays[entry] = notes[DECAYS + entry]
             tile_betas[entry] = notes[BETAS + entry]
@@ -186,27 +239,33 @@ def delta_net(
             tile_decays[entry] = exp(decays[head] * rate)
             tile_betas[entry] = sigmoid(beta[(first + entry) * beta_stride + head])
         barrier()
+        if thread() == 0:
+            cast(Ints, notes)[SETTLED] = first_draft - origin
         if thread() < count - settling:
             notes[DECAYS + thread()] = tile_decays[settling + thread()]
             notes[BETAS + thread()] = tile_betas[settling + thread()]
-        token, side = thread() // (2 * TEAM), thread() // TEAM % 2
-        resize(mixed + token * TOKEN_FLOATS + side * MAX_SIZE, rsqrt(float(size)) if side == Q else 1.0, epsilon)
+        resize(mixed + token * TOKEN_FLOATS + side * MAX_SIZE, rsqrt(float(size if side == Q else 1)), epsilon)
         barrier()
-        for step in range(count):
-            recur(state, mixed + step * TOKEN_FLOATS, tile_decays[step], tile_betas[step], results + step * MAX_SIZE)
-            if first + step + 1 == first_draft:
-                move_state(state, saved, size, is_saving=True)
+        for turn in range(0, VALUES, pace.rows):
+            row = thread() // TEAM * VALUES + turn
+            if not pace.holds_state:
+                for i in unroll(pace.rows * KEYS):
+                    state[i] = 0.0
+                if first != origin:
+                    move_state(state, saved, size, row, rows=pace.rows, is_saving=False)
+            recur(state, row, mixed, tile_decays, tile_betas, results, 0, settling, rows=pace.rows)
+            if not pace.holds_state or first + settling == first_draft:
+                move_state(state, saved, size, row, rows=pace.rows, is_saving=True)
+            if settling < count:
+                recur(state, row, mixed, tile_decays, tile_betas, results, settling, count, rows=pace.rows)
         barrier()
 
-        eight, four, at = registers(Floats, KEYS), registers(Floats, 4), thread() % (2 * TEAM) * 4
+        eight, four = registers(Floats, KEYS), registers(Floats, 4)
         load_keys(eight, results + token * MAX_SIZE)
         inverse = rsqrt(team_dot(eight, eight) / float(size) + epsilon)
-        valid = token >= replayed and token < count and at < size
-        if valid:
-            for i in unroll(4):
-                own = gate[wide(first + token) * gate_stride + head * size + at + i]
-                four[i] = results[token * MAX_SIZE + at + i] * inverse * norm[at + i]
-                four[i] *= sigmoid(own) * (own if silu_gate else 1.0)
+        for i in unroll(4):
+            own = gates[i]
+            four[i] = results[token * MAX_SIZE + at + i] * inverse * norm[min(at, size - 4) + i]
+            four[i] *= sigmoid(own) * (own if silu_gate else 1.0)
+        valid = (token >= replayed) & (token < count) & (at < size)
         emit(four, valid, ((first + token) * heads + head) * size + at, out, codes, scales)
-    if thread() == 0:
-        cast(Ints, notes)[SETTLED] = position + first_draft - leader

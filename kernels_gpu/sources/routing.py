@@ -24,6 +24,7 @@ from kernels_gpu.sources.common import (
     ROW_COUNT,
     ROW_THREADS,
     ceil_div,
+    counted,
     group_sum,
     is_last_group,
     sigmoid,
@@ -106,7 +107,7 @@ def enlist(
     pair: int, expert: int, slot: int,
     batch_count: Ints, tallies: Ints, batches: Words, batch_size: int, members: Ints, capacity: int,
 ) -> None:  # fmt: skip
-    rank = atomic_add(tallies + expert, 1)  # any order will do: pairs are computed apart
+    rank = atomic_add(tallies + expert, 1) if present(tallies) else 0  # any order will do: pairs are computed apart
     members[expert * capacity + rank] = pair
     if rank % batch_size == 0:
         batch = batches + BATCH_WORDS * atomic_add(batch_count, 1)
@@ -131,19 +132,19 @@ def admit(
 
 @device
 def route_rows(
-    first_row: int, window: Ints, scores: Floats, experts: int, top_k: int, scale: float, slot_table: Ints,
+    first_row: int, count: Ints, scores: Floats, experts: int, top_k: int, scale: float, slot_table: Ints,
     batch_count: Ints, tallies: Ints, batches: Words, batch_size: int, members: Ints, capacity: int, weights: Floats,
     host_chosen: Ints, host_weights: Floats,
 ) -> None:  # fmt: skip
     """`weights` gets 0 for a miss, and `host_chosen` gets -1 - expert for a hit. Without a table, all miss."""
     row, place = first_row + thread() // TEAM, thread() % TEAM
-    own_scores = scores + min(row, window[ROW_COUNT] - 1) * experts
+    own_scores = scores + min(row, counted(count) - 1) * experts
     expert = choose(own_scores, experts, top_k)
     score, slot = own_scores[expert], slot_table[expert] if present(slot_table) else -1
     best = lane_read(score, 0)
     power = exp(score - best) if place < top_k else 0.0
     weight = power * (scale / team_sum(power))
-    if row < window[ROW_COUNT] and place < top_k:
+    if row < counted(count) and place < top_k:
         pair = row * top_k + place
         weights[pair] = weight if slot >= 0 else 0.0
         if present(host_chosen):
@@ -154,9 +155,9 @@ def route_rows(
 
 
 @device
-def weigh_shared(row: int, window: Ints, x: Floats, width: int, gate: Floats, shared_weights: Floats) -> None:
+def weigh_shared(row: int, count: Ints, x: Floats, width: int, gate: Floats, shared_weights: Floats) -> None:
     """σ(gate · x), if there is a shared expert."""
-    if present(gate) and row < window[ROW_COUNT]:
+    if present(gate) and row < counted(count):
         total, factors, entries = 0.0, registers(Floats, 4), registers(Floats, 4)
         for index in range(4 * thread(), width, 4 * THREADS):
             load4(factors, gate + index)
@@ -171,47 +172,48 @@ def weigh_shared(row: int, window: Ints, x: Floats, width: int, gate: Floats, sh
 @device
 def route(
     x: Floats, width: int, gate: Floats, shared_weights: Floats,
-    window: Ints, scores: Floats, experts: int, top_k: int, scale: float, slot_table: Ints,
+    count: Ints, scores: Floats, experts: int, top_k: int, scale: float, slot_table: Ints,
     batch_count: Ints, tallies: Ints, batches: Words, batch_size: int, members: Ints, capacity: int, weights: Floats,
-    host_chosen: Ints, host_weights: Floats, flag: Ints, arrivals: Ints,
+    host_chosen: Ints, host_weights: Floats, window: Ints, flag: Ints, arrivals: Ints,
 ) -> None:  # fmt: skip
     """From scores that are there already. Groups: one for each ROWS rows, and one a row for a shared expert."""
-    groups = ceil_div(window[ROW_COUNT], ROWS)
+    groups = ceil_div(counted(count), ROWS)
     if group() < groups:
         route_rows(
-            group() * ROWS, window, scores, experts, top_k, scale, slot_table,
+            group() * ROWS, count, scores, experts, top_k, scale, slot_table,
             batch_count, tallies, batches, batch_size, members, capacity, weights, host_chosen, host_weights,
         )  # fmt: skip
         if is_last_group(arrivals, groups):
             signal(flag, window)
     else:
-        weigh_shared(group() - groups, window, x, width, gate, shared_weights)
+        weigh_shared(group() - groups, count, x, width, gate, shared_weights)
 
 
 @device
 def router(
     matrix: Bytes, row_bytes: int, split: int, nothing: Floats,
     x: Floats, width: int, gate: Floats, shared_weights: Floats,
-    window: Ints, scores: Floats, experts: int, top_k: int, scale: float, slot_table: Ints,
+    count: Ints, scores: Floats, experts: int, top_k: int, scale: float, slot_table: Ints,
     batch_count: Ints, tallies: Ints, batches: Words, batch_size: int, members: Ints, capacity: int, weights: Floats,
-    host_chosen: Ints, host_weights: Floats, flag: Ints, arrivals: Ints, *, form: Format, tile: Tile,
+    host_chosen: Ints, host_weights: Floats, window: Ints, flag: Ints, arrivals: Ints,
+    *, form: Format, tile: Tile,
 ) -> None:  # fmt: skip
     """The scores too, for few rows and a float matrix. `nothing` is None, and the tile has THREADS threads.
 
     Groups: as for `dense`, and one a row for a shared expert.
     """
-    groups = ceil_div(experts, tile.rows >> split) * ceil_div(window[ROW_COUNT], tile.inputs)
+    groups = ceil_div(experts, tile.rows >> split) * ceil_div(counted(count), tile.inputs)
     if group() < groups:
         dense(
-            matrix, row_bytes, experts, width, split, cast(Words, x), nothing, window + ROW_COUNT, 1, 1.0, nothing,
+            matrix, row_bytes, experts, width, split, cast(Words, x), nothing, count, 1, 1.0, nothing,
             scores, experts, 0, form=form, tile=tile,
         )  # fmt: skip
         if is_last_group(arrivals, groups):
-            for first in range(0, window[ROW_COUNT], ROWS):
+            for first in range(0, counted(count), ROWS):
                 route_rows(
-                    first, window, scores, experts, top_k, scale, slot_table,
+                    first, count, scores, experts, top_k, scale, slot_table,
                     batch_count, tallies, batches, batch_size, members, capacity, weights, host_chosen, host_weights,
                 )  # fmt: skip
             signal(flag, window)
     else:
-        weigh_shared(group() - groups, window, x, width, gate, shared_weights)
+        weigh_shared(group() - groups, count, x, width, gate, shared_weights)

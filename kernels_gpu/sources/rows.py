@@ -25,6 +25,7 @@ from kernels_gpu.sources.common import (
     ROW_COUNT,
     ROW_THREADS,
     TOKEN,
+    counted,
     emit,
     group_sum,
     is_last_group,
@@ -98,18 +99,24 @@ def add_squares(total: float, four: Floats) -> float:
 
 @device
 def normalize(
-    x: Floats, squares: float, width: int, streams: int, norm: Floats, epsilon: float,
+    x: Floats, last: Floats, squares: float, width: int, streams: int, norm: Floats, epsilon: float,
     values: Floats, codes: Words, scales: Floats, host_values: Floats, *, threads: int,
 ) -> None:  # fmt: skip
-    """This group's stream of an operand from `x`, of which this thread's entries have the given sum of squares."""
+    """This group's stream of an operand from `x`, of which this thread has the sum of squares, and the `last` four."""
+    weights, own_norm = registers(Floats, 4), norm + group() % streams * width
+    if present(norm) and 4 * thread() < width:
+        load4(weights, own_norm + 4 * thread())  # early, so that the sum hides its wait
     inverse = rsqrt(group_sum(squares, threads=threads) / float(width) + epsilon)
     for first in range(0, width, 4 * threads):
-        index = first + 4 * thread()
-        four, weights = registers(Floats, 4), registers(Floats, 4)
+        index, four = first + 4 * thread(), registers(Floats, 4)
         if index < width:
-            load4(four, x + index)
+            for i in unroll(4):
+                four[i] = last[i]
+            if index + 4 * threads < width:
+                load4(four, x + index)
             if present(norm):
-                load4(weights, norm + group() % streams * width + index)
+                if first:
+                    load4(weights, own_norm + index)
                 for i in unroll(4):
                     four[i] *= inverse * weights[i]
             if present(host_values):
@@ -133,48 +140,52 @@ def prepare(
         for index in range(4 * thread(), width, 4 * THREADS):
             load4(four, source + index)
             squares = add_squares(squares, four)
-        normalize(source, squares, width, streams, norm, epsilon, values, codes, scales, host_values, threads=THREADS)
+        normalize(
+            source, four, squares, width, streams, norm, epsilon, values, codes, scales, host_values, threads=THREADS
+        )
 
 
 @device
 def gather(
     residual: Floats, shared: Floats, shared_weights: Floats, products: Floats, weights: Floats, top_k: int,
     missed: Floats, before: Floats, gates: Columns, gates_stride: int, x: Floats,
-    window: Ints, width: int, streams: int, norm: Floats, epsilon: float,
+    count: Ints, width: int, streams: int, norm: Floats, epsilon: float,
     values: Floats, codes: Words, scales: Floats, host_values: Floats, *, threads: int,
 ) -> None:  # fmt: skip
     """Sums what is present of: the residual, the shared expert, the hits in routing order, and the host's misses.
 
     x is that sum, or with streams, each one `before` + 2 * σ(its gate) * that sum. Then as `prepare`, to save a launch.
     """
-    row, own, squares = group() // streams, x + group() * width, 0.0
-    if row < window[ROW_COUNT]:
+    row, own, squares, four = group() // streams, x + group() * width, 0.0, registers(Floats, 4)
+    if row < counted(count):
         gate = gates[row * gates_stride + group() % streams] if present(before) else 0.0
         for index in range(4 * thread(), width, 4 * threads):
-            four, term, at = registers(Floats, 4), registers(Floats, 4), row * width + index
+            total, term, at = registers(Floats, 4), registers(Floats, 4), row * width + index
             misses, stream = registers(Floats, 4), registers(Floats, 4)
             if present(missed):
                 load4(misses, missed + at)
             if present(before):
                 load4(stream, before + group() * width + index)
             if present(residual):
-                load4(four, residual + at)
+                load4(total, residual + at)
             if present(shared):
                 load4(term, shared + at)
                 for i in unroll(4):
-                    four[i] = fma(shared_weights[row], term[i], four[i])
+                    total[i] = fma(shared_weights[row], term[i], total[i])
             for first in range(0, top_k, GATHERED):
                 for step in unroll(GATHERED):  # loads without branches, so that all are in flight
                     pair = row * top_k + min(first + step, top_k - 1)
                     weight = weights[pair] if first + step < top_k else 0.0
                     load4(term, products + wide(pair) * width + index)
                     for i in unroll(4):
-                        four[i] = fma(weight, term[i] if weight != 0.0 else 0.0, four[i])  # a miss leaves garbage
+                        total[i] = fma(weight, term[i] if weight != 0.0 else 0.0, total[i])  # a miss leaves garbage
             for i in unroll(4):
-                four[i] = fma(2.0 * sigmoid(gate) if present(before) else 1.0, four[i] + misses[i], stream[i])
+                four[i] = fma(2.0 * sigmoid(gate) if present(before) else 1.0, total[i] + misses[i], stream[i])
             store4(own + index, four)
             squares = add_squares(squares, four)
-        normalize(own, squares, width, streams, norm, epsilon, values, codes, scales, host_values, threads=threads)
+        normalize(
+            own, four, squares, width, streams, norm, epsilon, values, codes, scales, host_values, threads=threads
+        )
 
 
 @device

@@ -31,6 +31,7 @@ from kernels_gpu.sources.common import (
     SLICE,
     TAPS,
     ceil_div,
+    counted,
     emit,
     group_sum,
     ring_entry,
@@ -46,12 +47,12 @@ MAX_RANK = 512
 
 @device
 def mix(
-    normalised: Floats, shares: Floats, streams: int, width: int, window: Ints,
+    normalised: Floats, shares: Floats, streams: int, width: int, count: Ints,
     values: Floats, codes: Words, scales: Floats, host_values: Floats,
 ) -> None:  # fmt: skip
     """An operand of the streams' mean of σ(shares) * normalised. Groups: enough for a thread for each four entries."""
     index, four = 4 * (group() * THREADS + thread()), registers(Floats, 4)
-    valid, share, entries = index < window[ROW_COUNT] * width, registers(Floats, 4), registers(Floats, 4)
+    valid, share, entries = index < counted(count) * width, registers(Floats, 4), registers(Floats, 4)
     for stream in range(streams if valid else 0):
         at = (index // width * streams + stream) * width + index % width
         load4(share, shares + at)
@@ -66,7 +67,7 @@ def mix(
 @device
 def mixer(
     low: Columns, low_stride: int, rank: int, matrix: Bytes, row_bytes: int,
-    normalised: Floats, streams: int, width: int, window: Ints,
+    normalised: Floats, streams: int, width: int, count: Ints,
     values: Floats, codes: Words, scales: Floats, host_values: Floats, *, form: Format, tile: Tile,
 ) -> None:  # fmt: skip
     """`mix` with shares = matrix · silu(low), for few rows. A tile's runs are a slice of each of some streams.
@@ -79,7 +80,7 @@ def mixer(
         local(Floats, tile.inputs * MAX_RANK // SLICE * 2),
     )
     column, first_input = group() % (width // SLICE) * SLICE, group() // (width // SLICE) * tile.inputs
-    inputs, four = min(tile.inputs, window[ROW_COUNT] - first_input), registers(Floats, 4)
+    inputs, four = min(tile.inputs, counted(count) - first_input), registers(Floats, 4)
     if inputs <= 0:
         return
     for first in range(0, inputs * rank, 4 * tile.threads):
@@ -99,7 +100,7 @@ def mixer(
         barrier()
         tile.loop(
             results, matrix, row_bytes, rank, stream * width + column, width - SLICE, streams * width - 1, 0,
-            cast(Words, low_values) if form.is_float else low_codes, low_scales, window, 1, inputs,
+            cast(Words, low_values) if form.is_float else low_codes, low_scales, count, 1, inputs,
             form=form, tile=tile, routed=False,
         )  # fmt: skip
         if valid:
@@ -143,18 +144,20 @@ def ngram_gate(
 
 
 @device
-def ngram_convolve(x: Floats, width: int, taps: Floats, spacing: int, ring: Floats, window: Ints, out: Floats) -> None:
-    """out += silu(a convolution of x over the positions). A thread owns a channel, and its part of the ring.
+def ngram_convolve(
+    x: Floats, width: int, taps: Floats, spacing: int, ring: Floats, window: Ints, spans: int, out: Floats
+) -> None:
+    """out += silu(a convolution of x over the positions). Only a run's first span of HISTORY rows needs the ring.
 
-    Groups: enough for a thread a channel, times runs.
+    Groups: enough for a thread a channel, times spans, times runs.
     """
     bands, weights = ceil_div(width, THREADS), registers(Floats, TAPS)
-    channel, run = group() % bands * THREADS + thread(), group() // bands
+    channel, span, run = group() % bands * THREADS + thread(), group() // bands % spans, group() // bands // spans
     if channel < width and run < window[RUN_COUNT]:
         leader = row_field(window, run, LEADER)
         end, position = leader + row_field(window, leader, AFTER) + 1, row_field(window, leader, POSITION)
         load4(weights, taps + TAPS * channel)
-        for row in range(leader, end):
+        for row in range(leader + span * HISTORY, min(end, leader + (span + 1) * HISTORY)):
             total = 0.0
             for tap in unroll(TAPS):
                 back = (TAPS - 1 - tap) * spacing
@@ -163,5 +166,5 @@ def ngram_convolve(x: Floats, width: int, taps: Floats, spacing: int, ring: Floa
                 elif back <= position + row - leader:
                     total = fma(weights[tap], ring[ring_entry(window, row, back) * width + channel], total)
             out[row * width + channel] += total * sigmoid(total)
-        for row in range(max(leader, end - HISTORY), end):
+        for row in range(max(leader, end - HISTORY), end if span == 0 else 0):
             ring[ring_entry(window, row, 0) * width + channel] = x[row * width + channel]

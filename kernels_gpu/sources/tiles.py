@@ -22,6 +22,7 @@ class Tile:
     inputs: int
     runs: int
     residents: int = 0  # see `Variant`
+    is_lean: bool = False  # shaped for Intel's few registers and slow 64-bit sums
     is_few: ClassVar[bool]
 
     @property

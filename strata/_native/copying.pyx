@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from strata._native.backend cimport Backend
 
-cdef size_t TASK_BYTES = 1 << 18
+cdef size_t TASK_BYTES = 1 << 18, PAGE_BYTES = 1 << 12, HUGE_PAGE_BYTES = 1 << 21
 
 
 cdef struct Copy:
@@ -24,6 +24,20 @@ def copy(Backend backend not None, uint8_t[::1] target, const uint8_t[::1] sourc
             copy_task(&job, 0, 0)
         else:
             backend.pool.run(copy_task, &job, (job.size + TASK_BYTES - 1) // TASK_BYTES)
+
+
+def touch(Backend backend not None, uint8_t[::1] zeros):
+    """Has the system clear fresh pages on all threads at once. A copy would meet only one or two huge ones."""
+    cdef Copy job = Copy(&zeros[0], NULL, zeros.shape[0])
+    with nogil:
+        backend.pool.run(touch_task, &job, (job.size + HUGE_PAGE_BYTES - 1) // HUGE_PAGE_BYTES)
+
+
+cdef void touch_task(void* job, int index, int _thread) noexcept nogil:
+    cdef Copy* whole = <Copy*>job
+    cdef size_t at = index * HUGE_PAGE_BYTES
+    while at < min(whole.size, (index + 1) * HUGE_PAGE_BYTES):
+        whole.target[at], at = 0, at + PAGE_BYTES
 
 
 cdef void copy_task(void* job, int index, int _thread) noexcept nogil:

@@ -6,10 +6,14 @@ from numpy.typing import NDArray
 from strata._native.backend import Backend
 from strata._native.executor import Step
 from strata._native.rows import RowSource
-from strata.program.weights import NgramWeights
+from strata.program.weights import NgramHash, NgramWeights, Tokens
 from strata.program.window import Limits
 
 _Floats = NDArray[np.float32]
+
+class Hasher:
+    def __init__(self, hash: NgramHash) -> None: ...
+    def rows(self, sequence: Tokens, start: int, end: int) -> NDArray[np.int64]: ...
 
 class LookUp(Step):
     error: int

@@ -1,7 +1,7 @@
-"""The CPU's steps of the n-gram input: fetching the table's rows, and mixing them into the streams."""
+"""The CPU's steps of the n-gram input: naming and fetching the table's rows, and mixing them into the streams."""
 
 from libc.math cimport copysignf, fabsf, sqrtf
-from libc.stdint cimport int64_t, uint8_t
+from libc.stdint cimport int64_t, uint8_t, uint64_t
 from libc.string cimport memcpy, memset
 
 from cpu_experts.kernels cimport Matrix
@@ -17,6 +17,37 @@ import numpy as np
 
 cdef enum:
     TAPS = 4
+
+
+cdef class Hasher:
+    """What `NgramHash.rows` defines, quickly enough for every token."""
+
+    cdef const uint64_t[::1] multipliers, sizes, offsets
+    cdef uint64_t boundary
+
+    def __init__(self, hash):
+        self.multipliers, self.sizes, self.offsets = [
+            np.array(numbers, np.uint64) for numbers in (hash.multipliers, hash.sizes, hash.offsets)
+        ]
+        self.boundary = hash.boundary
+
+    def rows(self, sequence, Py_ssize_t start, Py_ssize_t end):
+        cdef Py_ssize_t reach = self.multipliers.shape[0] - 1, each = self.sizes.shape[0] // reach
+        cdef list tokens = [self.boundary] * (reach - start) + list(sequence[max(0, start - reach) : end])
+        if not 0 <= start <= end or len(tokens) != reach + end - start:
+            raise ValueError(f"the sequence has no positions {start} to {end}")
+        rows = np.empty((end - start, reach * each), np.int64)
+        cdef int64_t[:, ::1] out = rows
+        cdef uint64_t value, earlier = 0
+        for row in range(end - start):
+            value = <uint64_t>tokens[reach + row] * self.multipliers[0]
+            for back in range(1, reach + 1):
+                if back == 1 or earlier != self.boundary:
+                    earlier = tokens[reach + row - back]
+                value ^= earlier * self.multipliers[back]
+                for head in range((back - 1) * each, back * each):
+                    out[row, head] = self.offsets[head] + value % self.sizes[head]
+        return rows
 
 
 cdef class LookUp(RowStep):

@@ -7,7 +7,7 @@ they were accepted.
 from libc.math cimport expf, fabsf, log1pf, sqrtf
 from libc.string cimport memcpy, memset
 
-from cpu_experts.system cimport ceil_div
+from cpu_experts.system cimport ceil_div, prefetch
 from strata._native.backend cimport MAX_STATE, TILE, Backend, Recurring, sigmoid, whole_slices
 from strata._native.executor cimport (
     DONE, DRAFT_TOKENS, Columns, Context, Outcome, Row, Step, Window, address, columns, row_of
@@ -111,10 +111,19 @@ cdef class DeltaNet(Step):
         for tile in range(ceil_div(rows, TILE)):
             count = min(TILE, rows - tile * TILE)
             for token in range(count):
+                self.expect(first + min(tile * TILE + token + 2, rows - 1), head)
                 self.prepare(self.inputs_of(first + tile * TILE + token, head), head, state, work, token)
             self.backend.recur(work, count, state, self.size)
             for token in range(count):
                 self.finish(first + tile * TILE + token, head, work.v[token])
+
+    cdef void expect(self, size_t row, int head) noexcept nogil:
+        """A head's inputs lie too far apart for the processor to foresee them."""
+        cdef Inputs inputs = self.inputs_of(row, head)
+        for line in range(self.size // 16):
+            prefetch(row_of(self.gate, row) + head * self.size + 16 * line)
+            for part in range(PARTS):
+                prefetch(inputs.parts[part] + 16 * line)
 
     cdef float* kept(self, float* state, int draft, int part) noexcept nogil:
         return state + self.settled_floats + (draft * PARTS + part) * self.size

@@ -23,6 +23,7 @@ include "rows_threads.pxi"
 
 cdef enum:
     READERS = 64  # reads in flight; an NVMe drive needs dozens to reach its rate
+    BUNCH = 16  # pages that a reader takes on under one hold of the lock, when there are plenty for all
     BATCH = 2048  # rows that are asked for under one hold of the lock
     MOST_CACHE_ROWS = 1 << 30
 
@@ -36,6 +37,12 @@ cdef struct Queue:  # of row ids. An entry whose row is no longer QUEUED is skip
     int64_t capacity, pushed, popped
 
 
+cdef struct Read:
+    int64_t page, size
+    int64_t got  # bytes, which are fewer at the end of the file, or minus an errno
+    uint8_t* buffer
+
+
 cdef struct Shared:
     pthread_mutex_t mutex  # guards all that changes
     pthread_cond_t work, arrival, activity  # on which the readers, the caller and the keep-alive sleep
@@ -45,7 +52,7 @@ cdef struct Shared:
     int descriptor
     int64_t count, reads
     size_t buffer_bytes
-    uint8_t* buffers  # one for each thread
+    uint8_t* buffers  # a bunch for each thread
     int threads, buffers_taken
     double keepalive, awake_until
     bint closed, abandoned
@@ -71,7 +78,7 @@ cdef class DiskRows(RowSource):
             create_cache(&shared.cache, offset, row_bytes, cache_rows)
             and create_queue(&shared.urgent, BATCH)
             and create_queue(&shared.backlog, cache_rows)
-            and posix_memalign(<void**>&shared.buffers, PAGE, (READERS + 1) * shared.buffer_bytes) == 0
+            and posix_memalign(<void**>&shared.buffers, PAGE, (READERS + 1) * BUNCH * shared.buffer_bytes) == 0
         ):
             raise MemoryError(f"no memory for a cache of {cache_rows} rows")
         shared.descriptor = os.dup(descriptor)
@@ -119,7 +126,7 @@ cdef class DiskRows(RowSource):
 # The caller's side, under the lock
 
 cdef void request(Shared* shared, const int64_t* ids, int count, Queue* queue) noexcept nogil:
-    cdef bint urgent = queue == &shared.urgent, queued = False
+    cdef bint urgent = queue == &shared.urgent, is_queued = False
     cdef Slot* slot
     cdef int index
     for index in range(count):
@@ -128,8 +135,8 @@ cdef void request(Shared* shared, const int64_t* ids, int count, Queue* queue) n
             slot.state = READING
         elif slot.state in (NEW, FAILED) or (urgent and slot.state == QUEUED):
             slot.state = QUEUED if push(queue, slot.id) else NEW
-            queued = True
-    if queued:
+            is_queued = True
+    if is_queued:
         wake_one(&shared.work)
     cdef double time = now()
     if time >= shared.awake_until:
@@ -173,18 +180,16 @@ cdef int fetch(Shared* shared, const int64_t* ids, int count, uint8_t* out, doub
 cdef void* read_rows(void* argument) noexcept nogil:
     cdef Shared* shared = <Shared*>argument
     cdef uint8_t* buffer = enter(shared)
-    cdef Slot* slot
-    cdef int64_t page, size
+    cdef Read[BUNCH] reads
+    cdef int count, index
     while not shared.closed:
-        slot = pop(&shared.urgent, &shared.cache)
-        if not slot:
-            slot = pop(&shared.backlog, &shared.cache)
-        if slot:
-            page = page_of(&shared.cache, slot.id)
-            size = claim(&shared.cache, page)
-            deliver(shared, page, buffer, size, read_pages(shared, page, buffer, size))
+        count = take_on(shared, reads, buffer)
+        if count:
+            read_pages(shared, reads, count)
         else:
             wait(&shared.work, &shared.mutex)
+        for index in range(count):
+            deliver(shared, &reads[index])
     leave(shared)
     return NULL
 
@@ -193,14 +198,37 @@ cdef void* keep_awake(void* argument) noexcept nogil:
     cdef Shared* shared = <Shared*>argument
     cdef uint8_t* buffer = enter(shared)
     cdef int64_t id
+    cdef Read read
     while not shared.closed:
         if now() >= shared.awake_until:
             wait(&shared.activity, &shared.mutex)
         elif wait_until(&shared.activity, &shared.mutex, now() + KEEPALIVE_PERIOD) == ETIMEDOUT:
             id = scatter(shared.reads) % shared.count  # another page each time, which no cache on the way holds
-            read_pages(shared, page_of(&shared.cache, id), buffer, PAGE)
+            read = Read(page_of(&shared.cache, id), PAGE, 0, buffer)
+            read_pages(shared, &read, 1)
     leave(shared)
     return NULL
+
+
+cdef int take_on(Shared* shared, Read* reads, uint8_t* buffer) noexcept nogil:
+    """Returns how many reads it has filled in."""
+    cdef int count = 0, most = min(BUNCH, 1 + queued(shared) // READERS)
+    cdef Slot* slot
+    cdef int64_t page
+    while count < most:
+        slot = pop(&shared.urgent, &shared.cache)
+        if not slot:
+            slot = pop(&shared.backlog, &shared.cache)
+        if not slot:
+            break
+        page = page_of(&shared.cache, slot.id)
+        reads[count] = Read(page, claim(&shared.cache, page), 0, buffer + count * shared.buffer_bytes)
+        count += 1
+    return count
+
+
+cdef int64_t queued(const Shared* shared) noexcept nogil:
+    return shared.urgent.pushed - shared.urgent.popped + shared.backlog.pushed - shared.backlog.popped
 
 
 cdef int64_t claim(Cache* cache, int64_t page) noexcept nogil:
@@ -214,41 +242,45 @@ cdef int64_t claim(Cache* cache, int64_t page) noexcept nogil:
     return round_up(size)
 
 
-cdef int64_t read_pages(Shared* shared, int64_t page, uint8_t* buffer, int64_t size) noexcept nogil:
-    """Returns the bytes read, which are fewer at the end of the file, or minus an errno."""
-    cdef bint more = shared.urgent.popped < shared.urgent.pushed or shared.backlog.popped < shared.backlog.pushed
-    cdef int64_t done = 0, got
+cdef void read_pages(Shared* shared, Read* reads, int count) noexcept nogil:
+    cdef bint more = queued(shared) > 0
+    cdef int index
     unlock(&shared.mutex)
     if more:  # each reader wakes two, so that the caller pays for one wake-up only
         wake_one(&shared.work)
         wake_one(&shared.work)
-    while done < size:
-        got = pread(shared.descriptor, buffer + done, size - done, page * PAGE + done)
+    for index in range(count):
+        read_whole(shared.descriptor, &reads[index])
+    lock(&shared.mutex)
+    shared.reads += count
+
+
+cdef void read_whole(int descriptor, Read* read) noexcept nogil:
+    cdef int64_t got
+    while read.got < read.size:
+        got = pread(descriptor, read.buffer + read.got, read.size - read.got, read.page * PAGE + read.got)
         if got < 0 and errno == EINTR:
             continue
-        done = done + got if got >= 0 else -errno
-        if got <= 0 or done % PAGE:
+        read.got = read.got + got if got >= 0 else -errno
+        if got <= 0 or read.got % PAGE:
             break
-    lock(&shared.mutex)
-    shared.reads += 1
-    return done
 
 
-cdef void deliver(Shared* shared, int64_t page, const uint8_t* buffer, int64_t size, int64_t got) noexcept nogil:
-    """Settles the rows that lie in the `size` bytes that were to be read."""
+cdef void deliver(Shared* shared, const Read* read) noexcept nogil:
+    """Settles the rows that lie in the bytes that were to be read."""
     cdef Cache* cache = &shared.cache
-    cdef Slot* slot = next_on_page(cache, page, NULL)
+    cdef Slot* slot = next_on_page(cache, read.page, NULL)
     cdef int64_t start
     while slot:
-        start = start_of(cache, slot.id) - page * PAGE
-        if slot.state != READY and start + cache.row_bytes <= got:
-            memcpy(row_in(cache, slot), buffer + start, cache.row_bytes)
+        start = start_of(cache, slot.id) - read.page * PAGE
+        if slot.state != READY and start + cache.row_bytes <= read.got:
+            memcpy(row_in(cache, slot), read.buffer + start, cache.row_bytes)
             slot.state = READY
-        elif slot.state == READING and start + cache.row_bytes <= size:
-            slot.state, slot.error = FAILED, -got if got < 0 else EIO
+        elif slot.state == READING and start + cache.row_bytes <= read.size:
+            slot.state, slot.error = FAILED, -read.got if read.got < 0 else EIO
         if slot == shared.awaited:
             wake_one(&shared.arrival)
-        slot = next_on_page(cache, page, slot)
+        slot = next_on_page(cache, read.page, slot)
 
 
 # Queues
@@ -301,11 +333,11 @@ cdef start_threads(Shared* shared):
 
 
 cdef uint8_t* enter(Shared* shared) noexcept nogil:
-    """Takes the lock, and a buffer for this thread."""
+    """Takes the lock, and the buffers for this thread."""
     ask_for_short_turns()
     lock(&shared.mutex)
     shared.buffers_taken += 1
-    return shared.buffers + (shared.buffers_taken - 1) * shared.buffer_bytes
+    return shared.buffers + (shared.buffers_taken - 1) * BUNCH * shared.buffer_bytes
 
 
 cdef void leave(Shared* shared) noexcept nogil:

@@ -102,6 +102,7 @@ def _run(engine: Engine, prompt: list[int], new_tokens: int) -> tuple[Finished, 
     engine.submit(prompt, listen, max_tokens=new_tokens, temperature=0, ignore_eos=True, cache_prompt=False)
     if isinstance(end := ended.get(), Failed):
         raise end.error
+    engine.wait_until_idle()
     return end, {name: count - at_first_token.get(name, 0) for name, count in _counters(engine).items()}
 
 

@@ -28,16 +28,20 @@ class Batcher:
         with self._changed:
             if self.roster.is_closed:
                 raise StrataError("The engine is closed.\nMake a new Engine.")
-            job.on_cancel = self.stepper.bell.set
+            job.on_cancel, job.on_token = self.stepper.bell.set, self.stepper.expect
             self.roster.arrived.append(job)
-            self._changed.notify()
+            self._changed.notify_all()
+
+    def wait_until_idle(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self.roster.has_jobs)
 
     def close(self) -> None:
         """Cancels all jobs, and returns when no window is running."""
         with self._changed:
             self.roster.is_closed = True
             self.stepper.bell.set()
-            self._changed.notify()
+            self._changed.notify_all()
         self._thread.join()
 
     def _serve(self, host_cpu: int | None) -> None:
@@ -52,5 +56,7 @@ class Batcher:
 
     def _await_work(self) -> bool:
         with self._changed:
+            if not self.roster.has_jobs:
+                self._changed.notify_all()
             self._changed.wait_for(lambda: self.roster.has_jobs or self.roster.is_closed)
             return self.roster.has_jobs

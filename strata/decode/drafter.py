@@ -60,6 +60,9 @@ class Drafter:
 
         If it `reaches`, it also looks for the tokens of the window after that.
         """
+        if not self.most:
+            self.feed(read)
+            return
         self._score(rooms)
         found = {job: self._look_up(job, [], room) for job, room in rooms.items()}
         widths, head_chance = dict.fromkeys(rooms, self.most), self._by_step[0].chance

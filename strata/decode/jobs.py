@@ -36,6 +36,7 @@ class Job(ABC):
         self.inherited = 0  # positions that it did not read itself
         self.cancelled = Flag()
         self.on_cancel: Callable[[], None] = self.cancelled.set
+        self.on_token: Callable[[list[int]], None] = lambda tokens: None
         self.done = False
         self._listener = listener
         self._counts: Counter[str] = Counter()
@@ -171,6 +172,7 @@ class Generation(Job):
     def _emit(self, token: int, result: NDArray[np.float32]) -> None:
         self._first_token = self._first_token or time.perf_counter()
         self.tokens.append(token)
+        self.on_token(self.tokens)
         stream, is_end = self._reply.text, token in self._reply.end_ids
         text = "" if is_end else stream.push(token)
         is_last = is_end or stream.stopped or self.room < 0

@@ -68,6 +68,10 @@ class Stepper:
             self._owed -= time.perf_counter() - began
         self._pipeline.clear()  # after a failure
 
+    def expect(self, tokens: list[int]) -> None:
+        for stage in self._pipeline.stages:
+            stage.expect(tokens)
+
     def _read(self, job: Job) -> None:
         self.bell.reading = [job]
         try:

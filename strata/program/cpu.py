@@ -32,7 +32,7 @@ def cpu_stage(program: Program, limits: Limits, host: Host) -> Stage:
 
 class CpuMemory(StateMemory):
     def __init__(self, program: Program, limits: Limits, backend: Backend) -> None:
-        self._backend, self.planes = backend, []
+        self.backend, self.planes = backend, []
         self.state: dict[Op, dict[str, Bytes]] = {op: {} for op in program.ops}
         for op, arrays in self.state.items():
             for name, part in state_parts(op, limits.kv).items():
@@ -43,7 +43,7 @@ class CpuMemory(StateMemory):
     def exchange(self, pieces: Iterable[tuple[int, Bytes]], *, is_loading: bool) -> None:
         for address, saved in pieces:
             own = np.ctypeslib.as_array((ctypes.c_uint8 * len(saved)).from_address(address))
-            copying.copy(self._backend, *((own, saved) if is_loading else (saved, own)))
+            copying.copy(self.backend, *((own, saved) if is_loading else (saved, own)))
 
     def copy(self, pieces: Iterable[tuple[int, int, int]]) -> None:
         for target, source, size in pieces:

@@ -8,6 +8,8 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from strata._native import copying
+from strata._native.backend import Backend
 from strata.program.host import lazy_zeros
 from strata.program.state import Unit
 
@@ -28,6 +30,7 @@ class StateMemory(ABC):
     """Of one stage."""
 
     planes: list[Plane]
+    backend: Backend
 
     @abstractmethod
     def exchange(self, pieces: Iterable[tuple[int, Bytes]], *, is_loading: bool) -> None:
@@ -61,6 +64,7 @@ class Saver:
 
     def save(self, unit: Unit, numbers: Sequence[int]) -> Saved:
         saved = Saved(unit, len(numbers), lazy_zeros((len(numbers) * self.bytes_each(unit),), np.uint8, huge=True))
+        copying.touch(self._memories[0].backend, saved.data)
         self._exchange(saved, numbers, is_loading=False)
         return saved
 

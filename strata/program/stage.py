@@ -21,6 +21,7 @@ from strata.program.host import Floats
 from strata.program.ngram import NgramInput
 from strata.program.ops import NgramRows, Pass, Program
 from strata.program.saving import StateMemory
+from strata.program.weights import Tokens
 from strata.program.window import Limits, Window, WindowBuffer
 
 StepT = TypeVar("StepT", bound=Step)
@@ -81,6 +82,11 @@ class Stage:
         self._window, self.running = window, self._executor(self.limits.size_class(len(window)), window.which)
         self.running.start(cancel, self._log_step if step_log.isEnabledFor(logging.DEBUG) else None)
         self.take_outcome(self.running)
+
+    def expect(self, sequence: Tokens) -> None:
+        """A hint that a window with its last token will follow."""
+        for ngram in self._frame.ngrams.values():
+            ngram.expect(sequence)
 
     def collect(self) -> Floats:
         """The window's result, which holds until the next `submit`."""

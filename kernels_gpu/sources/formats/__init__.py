@@ -15,6 +15,7 @@ from kernels_gpu.language import (
     barrier,
     constant,
     device,
+    has_permute,
     load4,
     local,
     registers,
@@ -28,6 +29,7 @@ from kernels_gpu.sources.formats import grids, k_quants, levels, simple
 class Format:
     unpack: Callable[..., None]
     grid: tuple[int, ...] = field(default=(), repr=False)  # words
+    short_grid: tuple[int, ...] = field(default=(), repr=False)  # in its place, where there is `permute`
     is_float: bool = False
     is_short: bool = False  # a float with at most 11 digits
     is_split: bool = False  # the second half of a slice has SECOND_SCALE and SECOND_OFFSET
@@ -42,15 +44,22 @@ class Format:
     def grid_words(self) -> int:
         return len(self.grid)
 
+    @property
+    def short_grid_words(self) -> int:
+        return len(self.short_grid)
+
 
 @device
 def hold_grid(*, form: Format, threads: int) -> Words:
     """In local memory, where a warp's scattered reads take a few turns and not one each."""
     held = local(Words, form.grid_words or 4)
     if form.grid:
-        for first in range(4 * thread(), form.grid_words, 4 * threads):
+        source, count = constant(form.grid), form.grid_words
+        if form.short_grid and has_permute():
+            source, count = constant(form.short_grid), form.short_grid_words
+        for first in range(4 * thread(), count, 4 * threads):
             four = registers(Words, 4)
-            load4(four, constant(form.grid) + first)
+            load4(four, source + first)
             store4(held + first, four)
         barrier()
     return held
@@ -73,7 +82,7 @@ FORMATS = {
     "Q5_0": Format(simple.unpack_q5_0, has_offset=True),
     "Q4_1": Format(simple.unpack_q4_1, has_offset=True),
     "Q4_0": Format(simple.unpack_q4_0),
-    "Q2_0": Format(simple.unpack_q2_0, has_offset=True),
+    "Q2_0": Format(simple.unpack_q2_0),
     "Q6_K": Format(k_quants.unpack_q6_k, is_split=True),
     "Q5_K": Format(k_quants.unpack_q5_k, has_offset=True),
     "Q4_K": Format(k_quants.unpack_q4_k, has_offset=True),
@@ -84,9 +93,9 @@ FORMATS = {
     "MXFP4": Format(levels.unpack_mxfp4),
     "IQ3_S": Format(grids.unpack_iq3_s, grids.IQ3_S_GRID),
     "IQ3_XXS": Format(grids.unpack_iq3_xxs, grids.IQ3_XXS_GRID),
-    "IQ2_S": Format(grids.unpack_iq2_s, grids.IQ2_S_GRID, is_split=True),
-    "IQ2_XS": Format(grids.unpack_iq2_xs, grids.IQ2_XS_GRID, is_split=True),
-    "IQ2_XXS": Format(grids.unpack_iq2_xxs, grids.IQ2_XXS_GRID),
+    "IQ2_S": Format(grids.unpack_iq2_s, *grids.IQ2_S_GRIDS, is_split=True),
+    "IQ2_XS": Format(grids.unpack_iq2_xs, *grids.IQ2_XS_GRIDS, is_split=True),
+    "IQ2_XXS": Format(grids.unpack_iq2_xxs, *grids.IQ2_XXS_GRIDS),
     "IQ1_M": Format(grids.unpack_iq1_m, grids.IQ1_GRID, is_split=True),
     "IQ1_S": Format(grids.unpack_iq1_s, grids.IQ1_GRID),
 }

@@ -14,7 +14,9 @@ from kernels_gpu.language import (
     cast,
     device,
     from_half,
+    has_permute,
     load2,
+    permute,
     registers,
     unroll,
 )
@@ -36,15 +38,27 @@ def _entries(kind: Any) -> NDArray[Any]:
     return np.array(kind.grid)
 
 
-# A grid starts with a mask of eight bytes for each pattern of signs. To seven signs, an eighth adds an even count.
-_BITS = np.arange(256)[:, None] >> np.arange(8) & 1
-_EIGHT_SIGNS = _words(255 * _BITS)
-_SEVEN_SIGNS = _words(255 * np.column_stack([_BITS[:128, :7], _BITS[:128].sum(1) % 2]))
-AFTER_EIGHT, AFTER_SEVEN = len(_EIGHT_SIGNS), len(_SEVEN_SIGNS)
-IQ2_S_GRID, IQ3_S_GRID = (_EIGHT_SIGNS + _words(_entries(kind)) for kind in (quants.IQ2_S, quants.IQ3_S))
-IQ2_XXS_GRID, IQ2_XS_GRID, IQ3_XXS_GRID = (
-    _SEVEN_SIGNS + _words(_entries(kind)) for kind in (quants.IQ2_XXS, quants.IQ2_XS, quants.IQ3_XXS)
+def _masked(kind: Any, signs: NDArray[Any]) -> tuple[int, ...]:
+    """A mask of eight bytes for each pattern of signs, and then the entries."""
+    return _words(255 * signs) + _words(_entries(kind))
+
+
+def _selecting(kind: Any, signs: NDArray[Any]) -> tuple[int, ...]:
+    """The same as selectors for `permute`. A warp's reads of half as many words meet in fewer memory banks."""
+    nibbles = np.concatenate([4 * signs, np.searchsorted(_IQ2_LEVELS, _entries(kind).reshape(-1, 8))])
+    return _words(nibbles[:, ::2] | nibbles[:, 1::2] << 4)
+
+
+_EIGHT = np.arange(256)[:, None] >> np.arange(8) & 1
+_SEVEN = np.column_stack([_EIGHT[:128, :7], _EIGHT[:128].sum(1) % 2])  # an eighth makes their count even
+EIGHT_SIGNS, SEVEN_SIGNS = len(_EIGHT), len(_SEVEN)
+_IQ2_LEVELS = np.unique(_entries(quants.IQ2_S)).astype(np.int8)
+IQ2_POSITIVE, IQ2_NEGATIVE = _words(np.resize(_IQ2_LEVELS, 4)) + _words(np.resize(-_IQ2_LEVELS, 4))
+IQ2_XXS_GRIDS, IQ2_XS_GRIDS, IQ2_S_GRIDS = (
+    (_masked(kind, signs), _selecting(kind, signs))
+    for kind, signs in ((quants.IQ2_XXS, _SEVEN), (quants.IQ2_XS, _SEVEN), (quants.IQ2_S, _EIGHT))
 )
+IQ3_XXS_GRID, IQ3_S_GRID = _masked(quants.IQ3_XXS, _SEVEN), _masked(quants.IQ3_S, _EIGHT)
 # IQ1 has no signs. Its entries of -1, 0 and 1 are raised by one here, and weights i and i + 4 share a byte.
 _IQ1 = (_entries(quants.IQ1_S).reshape(-1, 2, 4) + 1).astype(np.uint8)
 IQ1_GRID = _words(_IQ1[:, 0] << 3 | _IQ1[:, 1] << 5)
@@ -57,6 +71,17 @@ def negate(words: Words, grid: Words, signs: int) -> None:
     load2(masks, grid + 2 * signs)
     for i in unroll(2):
         words[i] ^= (words[i] ^ 0x01010100 - words[i]) & masks[i]
+
+
+@device
+def look_up_iq2(words: Words, grid: Words, entry: int, signs: int, *, patterns: int) -> None:
+    if has_permute():
+        selectors = (grid + patterns)[entry] | grid[signs]
+        for i in unroll(2):
+            words[i] = permute(IQ2_POSITIVE, IQ2_NEGATIVE, selectors >> 16 * i)
+    else:
+        load2(words, grid + 2 * patterns + 2 * entry)
+        negate(words, grid, signs)
 
 
 @device
@@ -73,8 +98,7 @@ def unpack_iq2_xxs(row: Bytes, index: int, words: Words, factors: Floats, grid: 
     block, two = row + index // 8 * IQ2_XXS_BYTES, registers(Words, 2)
     load_words(two, block + IQ2_XXS_SLICES + index % 8 * 8, count=2)
     for i in unroll(4):
-        load2(words + 2 * i, grid + AFTER_SEVEN + 2 * (two[0] >> 8 * i & 0xFF))
-        negate(words + 2 * i, grid, two[1] >> 7 * i & 127)
+        look_up_iq2(words + 2 * i, grid, two[0] >> 8 * i & 0xFF, two[1] >> 7 * i & 127, patterns=SEVEN_SIGNS)
     factors[SCALE] = half_at(block) * (1 / 8) * odd_factor(two[1] >> 28)
 
 
@@ -88,8 +112,7 @@ def unpack_iq2_xs(row: Bytes, index: int, words: Words, factors: Floats, grid: W
     load_words(two, block + IQ2_XS_SLICES + index % 8 * 8, count=2)
     for i in unroll(4):
         entry = two[i // 2] >> i % 2 * 16
-        load2(words + 2 * i, grid + AFTER_SEVEN + 2 * (entry & 511))
-        negate(words + 2 * i, grid, entry >> 9 & 127)
+        look_up_iq2(words + 2 * i, grid, entry & 511, entry >> 9 & 127, patterns=SEVEN_SIGNS)
     for half in unroll(2):
         factors[SCALE + half] = half_at(block) * (1 / 8) * odd_factor(block[IQ2_XS_FACTORS + index % 8] >> 4 * half)
 
@@ -99,22 +122,15 @@ IQ2_S_LOW, IQ2_S_SIGNS, IQ2_S_HIGH, IQ2_S_FACTORS, IQ2_S_BYTES = 2, 34, 66, 74, 
 
 
 @device
-def look_up_iq2_s(
-    words: Words, factors: Floats, grid: Words, low: int, signs: int, high: int, nibbles: int, scale: float
-) -> None:
-    for i in unroll(4):
-        load2(words + 2 * i, grid + AFTER_EIGHT + 2 * (low >> 8 * i & 0xFF | high << 8 - 2 * i & 0x300))
-        negate(words + 2 * i, grid, signs >> 8 * i & 0xFF)
-    for half in unroll(2):
-        factors[SCALE + half] = scale * (1 / 8) * odd_factor(nibbles >> 4 * half)
-
-
-@device
 def unpack_iq2_s(row: Bytes, index: int, words: Words, factors: Floats, grid: Words) -> None:
     block, part = row + index // 8 * IQ2_S_BYTES, index % 8
-    low, signs = word_at(block + IQ2_S_LOW + 4 * part), word_at(block + IQ2_S_SIGNS + 4 * part)
-    high, nibbles = block[IQ2_S_HIGH + part], block[IQ2_S_FACTORS + part]
-    look_up_iq2_s(words, factors, grid, low, signs, high, nibbles, half_at(block))
+    pairs, singles = cast(Halves, block + 4 * part), block + part
+    for i in unroll(4):
+        low, signs = pairs[IQ2_S_LOW // 2 + i // 2] >> i % 2 * 8, pairs[IQ2_S_SIGNS // 2 + i // 2] >> i % 2 * 8
+        entry = low & 0xFF | singles[IQ2_S_HIGH] << 8 - 2 * i & 0x300
+        look_up_iq2(words + 2 * i, grid, entry, signs & 0xFF, patterns=EIGHT_SIGNS)
+    for half in unroll(2):
+        factors[SCALE + half] = half_at(block) * (1 / 8) * odd_factor(singles[IQ2_S_FACTORS] >> 4 * half)
 
 
 # A half scale; a grid index for each 4 weights; for each slice a word of signs and factor as in IQ2_XXS.
@@ -127,7 +143,7 @@ def unpack_iq3_xxs(row: Bytes, index: int, words: Words, factors: Floats, grid: 
     load_words(two, block + IQ3_XXS_INDEXES + index % 8 * 8, count=2)
     signs = word_at(block + IQ3_XXS_SIGNS + index % 8 * 4)
     for i in unroll(8):
-        words[i] = grid[AFTER_SEVEN + (two[i // 4] >> i % 4 * 8 & 0xFF)]
+        words[i] = (grid + 2 * SEVEN_SIGNS)[(two[i // 4] >> i % 4 * 8 & 0xFF)]
     for i in unroll(4):
         negate(words + 2 * i, grid, signs >> 7 * i & 127)
     factors[SCALE] = half_at(block) * (1 / 4) * odd_factor(signs >> 28)
@@ -143,7 +159,7 @@ def unpack_iq3_s(row: Bytes, index: int, words: Words, factors: Floats, grid: Wo
     load_words(two, block + IQ3_S_LOW + 8 * part, count=2)
     high, signs = block[IQ3_S_HIGH + part], word_at(block + IQ3_S_SIGNS + 4 * part)
     for i in unroll(8):
-        words[i] = grid[AFTER_EIGHT + (two[i // 4] >> i % 4 * 8 & 0xFF | high << 8 - i & 0x100)]
+        words[i] = (grid + 2 * EIGHT_SIGNS)[(two[i // 4] >> i % 4 * 8 & 0xFF | high << 8 - i & 0x100)]
     for i in unroll(4):
         negate(words + 2 * i, grid, signs >> 8 * i & 0xFF)
     factors[SCALE] = half_at(block) * odd_factor(block[IQ3_S_FACTORS + part // 2] >> part % 2 * 4)

@@ -1,6 +1,20 @@
 """Floats, and the types whose small blocks have one scale."""
 
-from kernels_gpu.language import Bytes, Floats, Words, cast, device, from_half, load2, load4, registers, to_bits, unroll
+from kernels_gpu.language import (
+    Bytes,
+    Floats,
+    Words,
+    cast,
+    device,
+    from_half,
+    has_permute,
+    load2,
+    load4,
+    permute,
+    registers,
+    to_bits,
+    unroll,
+)
 from kernels_gpu.sources.formats.pieces import (
     HIGH_NIBBLES,
     OFFSET,
@@ -106,20 +120,23 @@ def unpack_q5_1(row: Bytes, index: int, words: Words, factors: Floats) -> None:
 
 
 Q2_0_CODES, Q2_0_BYTES = 2, 18  # two slices: a half scale, then two bits a weight. weight = (code - 1) * scale
-
-
-@device
-def spread_q2_0(words: Words, factors: Floats, codes: Words, scale: float) -> None:
-    for i in unroll(8):
-        byte = codes[i // 4] >> i % 4 * 8 & 0xFF
-        halves = byte | byte << 12
-        words[i] = (halves | halves << 6) & 0x03030303
-    factors[SCALE] = scale
-    factors[OFFSET] = -scale
+Q2_0_LEVELS = 0x80C00040
 
 
 @device
 def unpack_q2_0(row: Bytes, index: int, words: Words, factors: Floats) -> None:
+    """Two bits at the top of a byte, with the second flipped, are 64 * (1 - code)."""
     block, codes = row + index // 2 * Q2_0_BYTES, registers(Words, 2)
     load_words(codes, block + Q2_0_CODES + index % 2 * 8, count=2)
-    spread_q2_0(words, factors, codes, half_at(block))
+    for i in unroll(4):
+        eight = codes[i // 2] >> i % 2 * 16
+        if has_permute():
+            even, odd = permute(Q2_0_LEVELS, 0, eight & 0x33333333), permute(Q2_0_LEVELS, 0, eight >> 2 & 0x33333333)
+            words[2 * i] = permute(even, odd, 0x5140)
+            words[2 * i + 1] = permute(even, odd, 0x7362)
+        else:
+            for half in unroll(2):
+                byte = ((eight ^ 0x5555) >> 8 * half & 0xFF) << 6
+                halves = byte | byte << 12
+                words[2 * i + half] = (halves | halves << 6) & 0xC0C0C0C0
+    factors[SCALE] = half_at(block) * (-1 / 64)

@@ -92,8 +92,8 @@ class Context:
             return self._prepared[2]
         streams = norm.groups if norm else 1
         arguments = self.normalizing(x, norm, streams)
-        groups, source = streams * self.rows(outputs_only), self.space.values[x]
-        yield self.launch("prepare", groups, x=source, picking=OUTPUT if outputs_only else 0, **arguments)
+        groups, source, picking = streams * self.rows(outputs_only), self.space.values[x], OUTPUT if outputs_only else 0
+        yield self.launch("prepare", groups, x=source, window=self.space.window, picking=picking, **arguments)
         if outputs_only:
             self._prepared = None
         return self.space.operand
@@ -102,7 +102,6 @@ class Context:
         """For a kernel that leaves norm(x) in the operand."""
         self._prepared = x, norm, self.space.operand
         return {
-            "window": self.space.window,
             "width": x.width // streams,
             "streams": streams,
             "norm": self.resident.norm(norm),
@@ -203,7 +202,10 @@ class Context:
     def rows(self, outputs_only: bool) -> int:
         return min(self.capacity, self.limits.outputs) if outputs_only else self.capacity
 
-    def count(self, outputs_only: bool = False) -> Buffer:
+    def count(self, outputs_only: bool = False) -> Buffer | None:
+        """For `common.counted`."""
+        if self.capacity == 1 and not outputs_only:
+            return None
         return self.space.window.after(WORD * (OUTPUT_COUNT if outputs_only else ROW_COUNT))
 
     def flag(self) -> Buffer:

@@ -76,7 +76,7 @@ def _carry(c: Context, op: ops.Keep | ops.Recall) -> Items:
     """It is `prepare`, with the op's value for an operand."""
     norm, picking = (op.norm, 0) if isinstance(op, ops.Keep) else (None, SOURCE)
     arguments = c.normalizing(op.out, norm, 1) | vars(c.emitting(op.out))
-    yield c.launch("prepare", c.capacity, x=c.space.values[op.x], picking=picking, **arguments)
+    yield c.launch("prepare", c.capacity, x=c.space.values[op.x], window=c.space.window, picking=picking, **arguments)
 
 
 def _matmul(c: Context, op: ops.Matmul) -> Items:

@@ -87,7 +87,7 @@ def select_blocks(c: Context, op: SelectBlocks) -> Items:
 def delta_net(c: Context, op: DeltaNet) -> Items:
     weights, operand = op.weights, c.emitting(op.out)
     yield c.launch(
-        "delta_net",
+        f"delta_net_{c.size}",
         weights.heads * c.runs,
         window=c.space.window,
         heads=weights.heads,

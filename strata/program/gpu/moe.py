@@ -41,7 +41,7 @@ def moe(c: Context, op: Moe) -> Items:
     terms: Arguments = {"residual": space.values[op.residual] if op.residual else None}
     products: Arguments = {"products": space.products, "weights": space.weights, "top_k": op.top_k}
     operand = yield from c.prepare(op.x, op.norm)
-    tallies = space.tallies[op].after(2 * WORD)
+    tallies = space.tallies[op].after(2 * WORD) if c.capacity > 1 else None
     batching = _batching(c, space.tallies[op].after(WORD), tallies, space.batches, space.members)
     yield from _route(c, op, operand, batching)
     shared = routed = None
@@ -107,7 +107,7 @@ def _slots(experts: ExpertWeights, first: Buffer | None, own: int, spare: Buffer
     return {"slots": first, "own": own, "spare": spare, "slot_bytes": experts.bytes_each}
 
 
-def _batching(c: Context, count: Buffer, tallies: Buffer, batches: Buffer, members: Buffer) -> Arguments:
+def _batching(c: Context, count: Buffer | None, tallies: Buffer | None, batches: Buffer, members: Buffer) -> Arguments:
     return {"batch_count": count, "tallies": tallies, "batches": batches, "members": members, "capacity": c.capacity}
 
 
@@ -119,6 +119,7 @@ def _route(c: Context, op: Moe, operand: Operand, batching: Arguments) -> Items:
         "gate": c.resident.floats(op.shared.gate) if op.shared else None,
         "shared_weights": space.shared_weights,
         "window": space.window,
+        "count": c.count(),
         "scores": space.scores,
         "experts": op.experts.count,
         "top_k": op.top_k,

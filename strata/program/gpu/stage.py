@@ -29,7 +29,7 @@ ADVICE = "Look for a GPU fault in dmesg, and try --no-capture or --device cpu"
 
 class GpuMemory(StateMemory):
     def __init__(self, stage: "GpuStage", resident: Resident, limits: Limits, backend: Backend) -> None:
-        self._driver, self._moving, self._copy = stage.driver, stage.moving, partial(copying.copy, backend)
+        self._driver, self._moving, self.backend = stage.driver, stage.moving, backend
         self.planes = []
         for op, buffers in resident.state.items():
             for name, part in state_parts(op, limits.kv).items():
@@ -42,7 +42,7 @@ class GpuMemory(StateMemory):
         pairs = ((Buffer(address, len(saved), on_host=False), saved) for address, saved in pieces)
         with self._moving("while a conversation was saved or loaded"):
             self._driver.drain()  # an abandoned window may have left kernels running
-            self._driver.exchange(pairs, is_uploading=is_loading, copy=self._copy)
+            self._driver.exchange(pairs, is_uploading=is_loading, copy=partial(copying.copy, self.backend))
 
     def copy(self, pieces: Iterable[tuple[int, int, int]]) -> None:
         with self._moving("while its state was copied for a second window"):

@@ -2,7 +2,7 @@
 
 from kernels_gpu.catalog import FUSED_TYPES
 from kernels_gpu.drivers.base import Launch
-from kernels_gpu.sources.common import ROW_THREADS, SLICE
+from kernels_gpu.sources.common import HISTORY, ROW_THREADS, SLICE
 from kernels_gpu.sources.streams import MAX_RANK
 from strata.program.gpu.context import Arguments, Context, Items, ceil_div
 from strata.program.gpu.workspace import WORD
@@ -18,7 +18,7 @@ NO_TERMS: Arguments = {
 def gather(c: Context, out: Value, terms: Arguments, streams: int = 1) -> Launch:
     """It also prepares the sum for the op that reads it next."""
     arguments = NO_TERMS | terms | c.normalizing(out, c.wanted_norm(out, streams), streams)
-    return c.launch(f"gather_{c.size}", streams * c.capacity, x=c.space.values[out], **arguments)
+    return c.launch(f"gather_{c.size}", streams * c.capacity, x=c.space.values[out], count=c.count(), **arguments)
 
 
 def hyper_write(c: Context, op: HyperWrite) -> Items:
@@ -33,7 +33,7 @@ def hyper_mix(c: Context, op: HyperMix) -> Items:
         "normalised": normalised.values,
         "streams": op.norm.groups,
         "width": width,
-        "window": space.window,
+        "count": c.count(),
         "host_values": c.for_host(op.out, None),
         **vars(c.emitting(op.out, for_host=True)),
     }
@@ -65,13 +65,15 @@ def ngram_mix(c: Context, op: NgramMix) -> Items:
         out=space.values[op.out],
         **c.columns(key=op.key, value=op.value),
     )
+    spans = ceil_div(c.capacity, HISTORY)
     yield c.launch(
         "ngram_convolve",
-        ceil_div(op.out.width, ROW_THREADS) * c.runs,
+        ceil_div(op.out.width, ROW_THREADS) * spans * c.runs,
         x=space.products,
         width=op.out.width,
         taps=c.resident.floats(weights.taps),
         spacing=weights.spacing,
+        spans=spans,
         window=space.window,
         out=space.values[op.out],
         **c.resident.state[op],
