@@ -76,7 +76,7 @@ TUNINGS = {
             "contract": _lean(64, depth=2, lanes=4),
         },
         gather_threads=512,
-        sweep=Sweep(threads=128, keys_each=1, bunches=1),
+        sweep=Sweep(threads=64, keys_each=1, bunches=1),
         pace=Pace(loaded=1, rows=1),
     ),
     ("spv", "many"): Tuning(
