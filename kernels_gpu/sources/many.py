@@ -80,7 +80,7 @@ def many(
     rows: int, inputs: int, depth: int, threads: int, runs: int = 1, residents: int = 0, has_tensor_cores: bool = False
 ) -> ManyTile:
     shape = {"threads": threads, "rows": rows, "inputs": inputs, "runs": runs, "residents": residents}
-    return ManyTile(loop=many_inputs, depth=depth, has_tensor_cores=has_tensor_cores, **shape)
+    return ManyTile(loop=many_inputs, depth=depth, has_tensor_cores=has_tensor_cores, is_lean=False, **shape)
 
 
 @device
