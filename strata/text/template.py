@@ -1,19 +1,14 @@
 """Turns a conversation into a prompt, with the Jinja template in the model's file."""
 
-import json
 import re
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateSyntaxError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from typing import Any
 
 from strata.errors import StrataError
 from strata.files.reader import ModelFile
+from strata.text.jinja import BrokenTemplate, MaskedText, TemplateFailure
+from strata.text.sandbox import SANDBOX
 from strata.text.tokenizer import Tokenizer, any_of, repair
 
 Message = Mapping[str, Any]
@@ -21,7 +16,6 @@ TEMPLATE_KEY = "tokenizer.chat_template"
 WITHOUT_TEMPLATE = "Use an instruction-tuned model, or send a plain prompt instead of a chat."
 SURROGATES = range(0xD800, 0xDFFF)
 WEDGE = "\udfff"  # the last surrogate, which stands for nothing
-NEEDS_JSON_ESCAPE = re.compile(r"[^\x00-\x7e\ud800-\udfff]+")
 
 
 class ChatTemplate:
@@ -63,37 +57,27 @@ class ChatTemplate:
         return hidden
 
     def _run(self, context: dict[str, Any]) -> str:
-        template = self._template
+        if not self.source.strip():
+            raise StrataError(f"{self._path} has no chat template (the key {TEMPLATE_KEY}).\n{WITHOUT_TEMPLATE}")
         try:
-            return template.render({"add_generation_prompt": True, "tools": None, "documents": None} | context)
-        except Exception as error:  # a template is a program, and can fail in any way that Python can
-            cause = f"refuses it: {error}" if isinstance(error, _Refusal) else f"fails: {type(error).__name__}: {error}"
-            cause = repair(self._mask.reveal(cause))
+            return SANDBOX.render(self.source, self._defaults | context)
+        except BrokenTemplate as error:
+            raise StrataError(
+                f"The chat template of {self._path} {repair(str(error))}\n"
+                "Get a newer file, or send a plain prompt instead of a chat."
+            ) from error
+        except TemplateFailure as error:
+            cause = repair(self._mask.reveal(str(error)))
             raise StrataError(
                 f"This conversation cannot become a prompt. The model's chat template {cause}\n"
                 "Check the order of the roles, the type of each content, and the template's variables."
             ) from error
 
     @cached_property
-    def _template(self) -> Template:
-        if not self.source.strip():
-            raise StrataError(f"{self._path} has no chat template (the key {TEMPLATE_KEY}).\n{WITHOUT_TEMPLATE}")
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
-        for name, token in (("bos_token", self._tokenizer.bos_id), ("eos_token", self._tokenizer.eos_id)):
-            if token is not None:
-                environment.globals[name] = self._tokenizer.decode([token])
-        try:
-            return environment.from_string(self.source)
-        except Exception as error:  # Python's own compiler sees the template too
-            where = f" in line {error.lineno}" if isinstance(error, TemplateSyntaxError) else ""
-            raise StrataError(
-                f"The chat template of {self._path} is broken{where}: {error}\n"
-                "Get a newer file, or send a plain prompt instead of a chat."
-            ) from error
+    def _defaults(self) -> dict[str, Any]:
+        named = {"bos_token": self._tokenizer.bos_id, "eos_token": self._tokenizer.eos_id}
+        tokens = {name: self._tokenizer.decode([token]) for name, token in named.items() if token is not None}
+        return {"add_generation_prompt": True, "tools": None, "documents": None, **tokens}
 
     @cached_property
     def _mask(self) -> "_Mask":
@@ -170,56 +154,12 @@ class _Mask:
         for start in (spellings or self._spellings).starts(text):
             pieces += text[done:start], self._stand_ins[text[start]]
             done = start + 1
-        return _MaskedText("".join(pieces) + text[done:]) if pieces else text
+        return MaskedText("".join(pieces) + text[done:]) if pieces else text
 
     def _hide_key(self, key: Any) -> Any:
         """Qwen3-Coder's template makes tags of the keys of a schema."""
         hidden = self.hide(key)
-        return _MaskedText(WEDGE + hidden) if isinstance(key, str) and self._spellings.is_tag_name(key) else hidden
+        return MaskedText(WEDGE + hidden) if isinstance(key, str) and self._spellings.is_tag_name(key) else hidden
 
     def reveal(self, text: str) -> str:
         return text.translate(self._originals)
-
-
-class _MaskedText(str):
-    def __repr__(self) -> str:
-        """A template that prints a whole list or mapping must not turn the stand-ins into escapes."""
-        escapes = r"\\\\|\\u(d[89a-f]..)"
-        return re.sub(escapes, lambda match: chr(int(match[1], 16)) if match[1] else match[0], super().__repr__())
-
-
-# What follows is what templates expect to find, because transformers provides it.
-
-
-class _Refusal(Exception):
-    """The template's own verdict on a conversation."""
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise _Refusal(message)
-
-
-def _strftime_now(format: str) -> str:
-    return datetime.now().strftime(format)
-
-
-def _to_json(
-    value: Any,
-    ensure_ascii: bool = False,
-    indent: int | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    """Unlike Jinja's own filter, this keeps the order of keys and escapes neither HTML nor the mask's stand-ins."""
-    text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
-    return NEEDS_JSON_ESCAPE.sub(lambda match: json.dumps(match[0])[1:-1], text) if ensure_ascii else text
-
-
-class _GenerationTag(Extension):
-    """{% generation %} marks the assistant's text for training. Here only its body matters."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
