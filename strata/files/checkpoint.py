@@ -18,6 +18,7 @@ CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = (CONFIG, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, INDEX)  # all that conversion reads, bar the weights
+MAX_SMALL_BYTES = 2**27  # of each, since they are read whole
 
 
 class _Index(msgspec.Struct):
@@ -50,6 +51,11 @@ def folder_tensors(folder: Path, wanted: Callable[[str], bool] = lambda tensor: 
 
 def read_text(path: Path) -> str:
     try:
+        if path.stat().st_size > MAX_SMALL_BYTES:
+            raise StrataError(
+                f"{path} is larger than {MAX_SMALL_BYTES >> 20} MiB, as no real one is.\n"
+                "Get the checkpoint from its publisher."
+            )
         return path.read_text("utf-8-sig")
     except OSError as error:
         raise StrataError(

@@ -4,6 +4,7 @@ import math
 import mmap
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ MAGIC = b"GGUF"
 VERSIONS = (2, 3)
 MAX_DIMENSIONS = 4
 LEAST_ENTRY_BYTES = 13  # an empty name, a type and one byte
+# Almost any count fits in a file of gigabytes, so a header has limits of its own, far above those of real models.
+MAX_HEADER_BYTES, MAX_ENTRIES, MAX_STRINGS = 2**27, 2**15, 2**21
 SCALARS: dict[int, struct.Struct] = {
     GGUFValueType.UINT8: struct.Struct("<B"),
     GGUFValueType.INT8: struct.Struct("<b"),
@@ -65,6 +68,7 @@ def parse_header(path: Path, data: bytes | mmap.mmap) -> Header:
 class _Parser:
     def __init__(self, path: Path, data: bytes | mmap.mmap) -> None:
         self.path, self.data, self.position = path, data, len(MAGIC)
+        self.limit, self.string_count = min(len(data), MAX_HEADER_BYTES), 0
 
     def header(self) -> Header:
         version = self.scalar(U32)
@@ -74,6 +78,8 @@ class _Parser:
                 "Get a newer file, or convert the model again."
             )
         tensor_count, key_count = self.count(LEAST_ENTRY_BYTES), self.count(LEAST_ENTRY_BYTES)
+        if max(tensor_count, key_count) > MAX_ENTRIES:
+            raise self.damaged(f"its header claims {tensor_count:,} tensors and {key_count:,} keys")
         metadata = {}
         for _ in range(key_count):
             key = self.string()
@@ -85,9 +91,16 @@ class _Parser:
             raise self.damaged("general.alignment is no multiple of 8")
         tensors = [self.tensor(alignment) for _ in range(tensor_count)]
         data_start = self.position + -self.position % alignment
-        if tensors:
-            self.require(data_start + max(tensor.end for tensor in tensors), "its tensors need")
+        self.check_places(tensors, data_start)
         return Header(metadata, tensors, data_start)
+
+    def check_places(self, tensors: list[TensorEntry], data_start: int) -> None:
+        """Tensors that shared bytes would let a small file ask for any amount of memory."""
+        if tensors and (end := data_start + max(tensor.end for tensor in tensors)) > len(self.data):
+            raise self.cut_short("its tensors need", end)
+        for first, second in pairwise(sorted(tensors, key=lambda tensor: tensor.offset)):
+            if first.end > second.offset:
+                raise self.damaged(f"the tensors {first.name[:80]!r} and {second.name[:80]!r} overlap")
 
     def tensor(self, alignment: int) -> TensorEntry:
         name, dimensions = self.string(), self.scalar(U32)
@@ -118,7 +131,10 @@ class _Parser:
 
     def strings(self, count: int) -> list[str]:
         """A vocabulary is half a million strings, so this loop calls no method of ours."""
-        data, end, size, length_at = self.data, self.position, len(self.data), U64.unpack_from
+        self.string_count += count
+        if self.string_count > MAX_STRINGS:
+            raise self.damaged(f"its header claims {self.string_count:,} strings")
+        data, end, size, length_at = self.data, self.position, self.limit, U64.unpack_from
         found = []
         for _ in range(count):
             start = end + U64.size
@@ -150,12 +166,17 @@ class _Parser:
         self.require(self.position)
         return self.data[self.position - size : self.position]
 
-    def require(self, end: int, who: str = "its header needs at least") -> None:
+    def require(self, end: int) -> None:
         if end > len(self.data):
-            raise StrataError(
-                f"{self.path} is cut short or damaged: {who} {end:,} bytes and the file has {len(self.data):,}.\n"
-                "Download or convert it again."
-            )
+            raise self.cut_short("its header needs at least", end)
+        if end > self.limit:
+            raise self.damaged(f"its header claims at least {end:,} bytes")
+
+    def cut_short(self, who: str, end: int) -> StrataError:
+        return StrataError(
+            f"{self.path} is cut short or damaged: {who} {end:,} bytes and the file has {len(self.data):,}.\n"
+            "Download or convert it again."
+        )
 
     def damaged(self, cause: str) -> StrataError:
         return StrataError(f"{self.path} is damaged: {cause}.\nDownload or convert it again.")

@@ -19,6 +19,7 @@ DEFAULT_READ_TIMEOUT_S = 60
 RETRY_PAUSES_S = (0.5, 1, 2, 4)
 PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
 MAX_LISTING_PAGES = 100  # of a thousand files each
+MAX_ANSWER_BYTES = 2**25  # of one such page, or of any other JSON
 CHUNK_BYTES = 2**18
 
 
@@ -142,11 +143,16 @@ class Repository:
 
         def attempt() -> tuple[T, str | None]:
             with self._get(url, self.name, {}) as response:
-                return msgspec.json.decode(response.content, type=kind), response.links.get("next", {}).get("url")
+                answer = bytearray()
+                for chunk in response.iter_content(CHUNK_BYTES):
+                    answer += chunk
+                    if len(answer) > MAX_ANSWER_BYTES:
+                        raise msgspec.DecodeError(f"its answer is longer than {MAX_ANSWER_BYTES >> 20} MiB")
+                return msgspec.json.decode(answer, type=kind), response.links.get("next", {}).get("url")
 
         try:
             return self.retry(attempt)
-        except (msgspec.DecodeError, UnicodeError) as error:
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise StrataError(
                 f"{self.endpoint} does not answer as a model hub does: {error}.\nCheck HF_ENDPOINT and the proxy."
             ) from error

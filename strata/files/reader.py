@@ -16,13 +16,14 @@ from strata.files.tensor import Location, Tensor
 T = TypeVar("T")
 TABLE = "per_layer_token_embd.weight"  # the n-gram table
 TABLE_SCALE = "per_layer_token_embd.scale"  # a factor that some tables come with
+MAX_SHARDS = 2048  # a name that claims more is just a name
 SHARD_NAME = re.compile(r"(?P<stem>.+)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf")
 
 
 def shard_names(name: str) -> list[str]:
     """The names of all files of the model that the file `name` belongs to, in order."""
     match = SHARD_NAME.fullmatch(name)
-    if match is None or not 1 <= int(match["number"]) <= int(match["count"]):
+    if match is None or not 1 <= int(match["number"]) <= int(match["count"]) <= MAX_SHARDS:
         return [name]
     return [f"{match['stem']}-{n:05}-of-{match['count']}.gguf" for n in range(1, int(match["count"]) + 1)]
 

@@ -14,6 +14,7 @@ from strata.program.recorder import Recorder
 from strata.program.weights import ExpertWeights, Norm, Rope
 
 MOST_BLOCKS = 4096
+LEAST_FACTOR, MOST_FACTOR = 1e-38, 1e38  # the kernels take factors, and their inverses, as float32
 
 
 class Model(ABC):
@@ -28,7 +29,7 @@ class Model(ABC):
             raise file.invalid(f"it has {self.blocks} blocks, of which {self.layers} are layers")
         self.width = self.count("embedding_length")
         self.streams = 1  # of that width, from layer to layer
-        self.context_length = self.count("context_length")
+        self.context_length = self.count("context_length", least=2)  # a prompt and a reply
         self.epsilon = self.factor("attention.layer_norm_rms_epsilon")
         self.vocabulary = len(file.get("tokenizer.ggml.tokens", list))
         self._unread = set(file.tensors)
@@ -74,13 +75,15 @@ class Model(ABC):
         if name not in self.file.metadata and default is not None:
             return default
         array = self.file.get(name, np.ndarray)
+        if len(array) > MOST_BLOCKS:
+            raise self.file.invalid(f"its {key} has {len(array):,} entries")
         if array.dtype.kind not in "biu" or (array < 0).any() or length not in (None, len(array)):
             raise self.file.invalid(f"its {key} should be {length or 'some'} whole numbers, none of them negative")
         return [int(number) for number in array]
 
     def factor(self, key: str, default: float | None = None) -> float:
         number = self.file.get(f"{self.architecture}.{key}", float, default)
-        if not (number > 0 and math.isfinite(number)):
+        if not LEAST_FACTOR < number < MOST_FACTOR:
             raise self.file.invalid(f"its {key} is {number}")
         return number
 
@@ -117,7 +120,7 @@ class Model(ABC):
     def floats(self, name: str, *shape: int, suffix: str = ".weight") -> Tensor:
         """A small tensor that is not multiplied as a matrix, flat."""
         tensor = self.weight(name, *shape, suffix=suffix)
-        return Tensor.from_bytes(tensor.name, tensor.type, (math.prod(shape),), tensor.data)
+        return Tensor.from_bytes(tensor.name, tensor.type, (math.prod(shape),), tensor.data, tensor.location)
 
     def norm(self, name: str, width: int | None = None, groups: int = 1) -> Norm:
         return Norm(self.floats(name, groups * (width or self.width)), self.epsilon, groups)

@@ -47,7 +47,10 @@ class HeadTensors:
             return [self.tensor(name, width, width) for name in names[:2]]
         joint = self.tensor(names[2], width, 2 * width)
         if width % joint.type.block_weights:
-            joint = replace(joint, type=BY_NAME["F32"], data=joint.floats().view(np.uint8))
+            try:
+                joint = replace(joint, type=BY_NAME["F32"], data=joint.floats().view(np.uint8))
+            except NotImplementedError:
+                raise self.mismatch(f"{joint.name} is stored as {joint.type.name}, which Strata cannot run") from None
         halves = np.split(joint.data, 2, axis=1)
         return [Tensor(joint.name, joint.type, (width, width), half.copy()) for half in halves]
 
@@ -57,7 +60,7 @@ class HeadTensors:
             return 0
         key = f"{self._model.metadata['general.architecture']}.attention.compress_ratios"
         own, layers = (file.get(key, np.ndarray, np.zeros(1)) for file in (self.file, self._model))
-        size = own[index] if len(own) > index else layers.max()
+        size = own[index] if len(own) > index else layers.max(initial=0)
         if own.dtype.kind not in "iuf" or not 0 <= size < 2**31:
             raise self.mismatch(f"its {key} has {size}")
         return int(size)

@@ -79,10 +79,13 @@ class Qwen4Exp(DraftingQwen):
         return p.hyper_mix(streams, norm, low, self.weight(prefix + "up", streams.width, self.rank)), others
 
     def _ngram_hash(self, table_rows: int) -> NgramHash:
+        """Native code trusts it: whole groups of heads, none empty or outside the table, and numbers of 64 bits."""
         size = self.count("ple.ngram_size", least=2)
         heads = (size - 1) * self.count("ple.heads_per_ngram")
         offsets, sizes = self.numbers("ple.head_offsets", heads), self.numbers("ple.head_vocab_sizes", heads)
         if not all(0 < count <= table_rows - offset for offset, count in zip(offsets, sizes, strict=True)):
             raise self.file.invalid(f"its n-gram heads do not lie within the {table_rows:,} rows of {TABLE}")
         multipliers, boundary = self.numbers("ple.layer_multipliers", size), self.count("ple.eos_token_id", least=0)
+        if boundary >= self.vocabulary:
+            raise self.file.invalid(f"its ple.eos_token_id is {boundary}, but it has {self.vocabulary:,} tokens")
         return NgramHash(tuple(multipliers), tuple(offsets), tuple(sizes), boundary)

@@ -1,6 +1,6 @@
 """Refuses a program that the kernels cannot take, before anything is loaded. Both sides have the same limits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from cpu_experts.kernels import ROW_MULTIPLE
 from strata._native.backend import MAX_GROUP, MAX_HEAD_SIZE, MAX_INDEX_WIDTH, MAX_STATE_SIZE
@@ -11,6 +11,8 @@ from strata.program.ops import Attention, DeltaNet, Moe, NgramMix, NgramRows, Op
 from strata.program.weights import TAPS
 
 REACH = HISTORY - 1 - MOST_DRAFTS  # positions that an op may look back through a ring
+MAX_WIDTH = 2**16  # two rows of floats fit in a thread's scratch memory
+MAX_EXPERTS = 2**16  # a profile numbers them with 16 bits
 
 
 def check_program(program: Program, types: Collection[str]) -> None:
@@ -24,8 +26,9 @@ def check_program(program: Program, types: Collection[str]) -> None:
         for what, size, allowed in _sizes(op):
             if size not in allowed:
                 steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
+                layer = "" if op.layer is None else f"layer {op.layer} of "
                 raise StrataError(
-                    f"In layer {op.layer} of the model, {what} is {size}.\n"
+                    f"In {layer}{_file_of(op.dense_weights + matrices)}, {what} is {size}.\n"
                     f"Strata's kernels take {allowed[0]} to {allowed[-1]}{steps}."
                 )
 
@@ -33,8 +36,8 @@ def check_program(program: Program, types: Collection[str]) -> None:
 def _check_type(tensor: Tensor, types: Collection[str]) -> None:
     if tensor.type.name not in types:
         raise StrataError(
-            f"The tensor {tensor.name} is stored as {tensor.type.name}, which Strata cannot run.\n"
-            f"Use a file whose types are among {', '.join(types)}."
+            f"In {_file_of([tensor])}, the tensor {tensor.name} is stored as {tensor.type.name}, which Strata cannot "
+            f"run.\nUse a file whose types are among {', '.join(types)}."
         )
 
 
@@ -42,11 +45,19 @@ def _check_matrix(matrix: Tensor, types: Collection[str]) -> None:
     _check_type(matrix, types)
     if matrix.columns % ROW_MULTIPLE:
         raise StrataError(
-            f"The tensor {matrix.name} has rows of {matrix.columns}; Strata needs a multiple of {ROW_MULTIPLE}."
+            f"In {_file_of([matrix])}, the tensor {matrix.name} has rows of {matrix.columns}.\n"
+            f"Strata needs a multiple of {ROW_MULTIPLE}."
         )
 
 
+def _file_of(tensors: Iterable[Tensor]) -> str:
+    return next((str(tensor.location.path) for tensor in tensors if tensor.location), "the model")
+
+
 def _sizes(op: Op) -> Iterator[tuple[str, int, range]]:
+    if not op.out.outputs_only:
+        what = "the number of blocks that the indexer keeps" if isinstance(op, SelectBlocks) else "the width of a row"
+        yield what, op.out.width, range(1, MAX_WIDTH + 1)
     if isinstance(op, Attention | SelectBlocks):
         yield "the size of a head", op.head.size, range(ROW_MULTIPLE, MAX_HEAD_SIZE + 1, ROW_MULTIPLE)
     match op:
@@ -58,5 +69,8 @@ def _sizes(op: Op) -> Iterator[tuple[str, int, range]]:
             yield f"what the indexer's blocks leave of a page of {PAGE}", PAGE % op.block_size, range(1)
         case DeltaNet():
             yield "the size of a head's state", op.weights.size, range(ROW_MULTIPLE, MAX_STATE_SIZE + 1, ROW_MULTIPLE)
+        case Moe():
+            yield "the number of experts", op.experts.count, range(1, MAX_EXPERTS + 1)
+            yield "the width of an expert", op.experts.hidden, range(1, MAX_WIDTH + 1)
         case NgramMix():
             yield "the n-gram size", op.weights.spacing, range(1, REACH // (TAPS - 1) + 1)

@@ -49,6 +49,7 @@ CONTROL_TYPES = (TokenType.CONTROL, TokenType.UNKNOWN)
 END_SPELLINGS = ("<|endoftext|>", "<|im_end|>")  # files often name only one of the two as their EOS
 CACHED_WORDS = 32_768
 CACHED_WORD_LENGTH = 48
+LONGEST_SPECIAL, MOST_SPECIAL_TEXT = 256, 2**18  # characters of one special token, and of all: they form one pattern
 PILE_OF_MARKS = regex.compile(r"(\p{M}{256})")
 
 
@@ -67,6 +68,9 @@ class Tokenizer:
 
         self.control_ids = self._ids_of_type(*CONTROL_TYPES)
         self.special_ids = self._ids_of_type(TokenType.USER_DEFINED) | self.control_ids
+        lengths = [0, *map(len, self.special_ids)]
+        if max(lengths) > LONGEST_SPECIAL or sum(lengths) > MOST_SPECIAL_TEXT:
+            raise file.invalid(f"its special tokens have {sum(lengths):,} characters, and the longest {max(lengths):,}")
         self._special = re.compile(f"({any_of(self.special_ids)})")
         self._ids = self._ids_of_type(*PLAIN_TYPES)
         self._ranks = self._read_merges(file)

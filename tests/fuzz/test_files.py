@@ -1,0 +1,164 @@
+"""GGUF headers, checkpoints, profiles and a repository's names."""
+
+import json
+import shutil
+import struct
+from contextlib import suppress
+
+import pytest
+from gguf import GGUFValueType
+from hypothesis import given, note
+
+from strata import StrataError
+from strata.files.checkpoint import CONFIG, INDEX, read_text
+from strata.files.convert import convert
+from strata.files.convert_head import convert_head
+from strata.files.header import parse_header
+from strata.files.locate import locate_model
+from strata.files.reader import ModelFile, shard_names
+from strata.files.safetensors import read_tensors
+from strata.models import open_model
+from strata.placement.profile import Ranking
+from strata.text.tokenizer import Tokenizer
+from tests.checkpoints import checkpoint_files, json_files, write_files
+from tests.fuzz.fuzzing import chances, damaged_bytes, damaged_json, examples
+from tests.head_checkpoints import MODELS, head_files
+from tests.mock_hub import REPOSITORY, Handler, mock_hub
+from tests.support import FIXTURES, TINY
+
+HUGE = 2**35  # a real model's size, as a hole in a file. Almost any count fits in it
+STEPS = ["..", "..", ".", "", "a", "~", "a\\..", "%2e%2e", "\0", "\n", "．．", "a" * 300, "C:", "?", "#"]
+
+
+def open_gguf(path):
+    file = ModelFile(path)
+    Tokenizer(file)
+    open_model(file).record()
+
+
+def write_anew(path, data, size=0):
+    path.unlink(missing_ok=True)
+    with path.open("wb") as file:
+        file.truncate(max(size, file.write(data)))
+    return path
+
+
+@pytest.mark.parametrize("size", [0, HUGE])
+@examples(100)
+@given(chance=chances)
+def test_a_damaged_gguf_header_is_read_or_refused(refusal, tmp_path, size, chance):
+    data = (FIXTURES / "qwen3moe.gguf").read_bytes()
+    within = chance.choice([64, 1500, parse_header(TINY, data).data_start])
+    path = write_anew(tmp_path / "damaged.gguf", damaged_bytes(chance, data, within), size)
+    assert path.name in (refusal(open_gguf, path) or path.name)
+
+
+def one_key(*value):
+    return struct.pack(f"<QQQ1s{'I' * (len(value) - 1)}Q", 0, 1, 1, b"k", *value)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        struct.pack("<QQ", 2**30, 0),
+        struct.pack("<QQ", 0, 2**30),
+        one_key(GGUFValueType.STRING, 2**34),
+        one_key(GGUFValueType.ARRAY, GGUFValueType.STRING, 2**31),
+        one_key(GGUFValueType.ARRAY, GGUFValueType.STRING, 2**23),
+        one_key(GGUFValueType.ARRAY, GGUFValueType.UINT8, 2**34),
+    ],
+    ids=["tensors", "keys", "letters", "strings", "fewer strings", "numbers"],
+)
+def test_a_count_is_not_believed_because_the_file_is_large(refusal, tmp_path, start):
+    path = write_anew(tmp_path / "large.gguf", b"GGUF\3\0\0\0" + start, HUGE)
+    assert "large.gguf is damaged: its header claims" in refusal(ModelFile, path)
+
+
+def test_a_name_is_not_believed_that_claims_any_number_of_shards():
+    assert shard_names("m-00001-of-99999.gguf") == ["m-00001-of-99999.gguf"]
+
+
+def test_a_small_file_of_a_checkpoint_must_be_small(refusal, tmp_path):
+    assert f"{CONFIG} is larger than" in refusal(read_text, write_anew(tmp_path / CONFIG, b"{", HUGE))
+
+
+def damaged_safetensors(chance, data):
+    end = 8 + int.from_bytes(data[:8], "little")
+    if chance.random() < 0.3:
+        return damaged_bytes(chance, data, chance.choice([8, end]))
+    table = json.dumps(damaged_json(chance, json.loads(data[8:end]))).encode()
+    return len(table).to_bytes(8, "little") + table + data[end:]
+
+
+@examples(150)
+@given(chance=chances)
+def test_the_tensors_of_a_damaged_safetensors_file_lie_inside_it(tmp_path, chance):
+    data = damaged_safetensors(chance, checkpoint_files(shards=8)["model-00003-of-00008.safetensors"])
+    try:
+        tensors = read_tensors(write_anew(tmp_path / "damaged.safetensors", data))
+    except StrataError as error:
+        assert "damaged.safetensors" in str(error)
+    else:
+        assert all(8 <= each.offset <= each.offset + each.nbytes <= len(data) for each in tensors.values())
+
+
+@pytest.mark.parametrize("function", [convert, convert_head])
+@examples(50)
+@given(chance=chances)
+def test_a_damaged_checkpoint_is_converted_or_refused(refusal, tmp_path, function, chance):
+    files = checkpoint_files(shards=2) if function is convert else head_files(chance.choice(sorted(MODELS)), shards=2)
+    name = chance.choice([CONFIG, CONFIG, *files])
+    if name.endswith(".json"):
+        files[name] = json.dumps(damaged_json(chance, json.loads(files[name]))).encode()
+        note(f"{name}: {files[name][:2000]}")
+    else:
+        files[name] = damaged_safetensors(chance, files[name])
+    folder = write_files(tmp_path / "checkpoint", files)
+    assert str(folder) in (refusal(function, folder, tmp_path / "out.gguf") or str(folder))
+    for name in files:
+        (folder / name).unlink()
+
+
+@examples(200)
+@given(chance=chances)
+def test_a_damaged_profile_ranks_each_expert_once_or_is_refused(tmp_path, chance):
+    path = tmp_path / "damaged.strp"
+    Ranking.unknown(3, 4).write(path, slots=5)
+    try:
+        ranking = Ranking.read(write_anew(path, damaged_bytes(chance, path.read_bytes())), 3, 4)
+    except StrataError as error:
+        assert path.name in str(error)
+    else:
+        assert ranking.ranks.shape == (3, 4) and sorted(ranking.ranks.flat) == list(range(12))
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Its store lies deep enough that a name which climbs out of it stays in sight."""
+    with mock_hub(monkeypatch, tmp_path / "a/b/c/home") as hub:
+        yield hub
+
+
+@pytest.mark.parametrize("filler", [b" ", b"["])
+def test_an_answer_may_be_neither_endless_nor_bottomless(hub, monkeypatch, filler):
+    answer = b'{"more": ' + filler * (2**25 if filler.isspace() else 10**5)
+    monkeypatch.setattr(Handler, "do_GET", lambda handler: handler.answer(200, answer))
+    with pytest.raises(StrataError, match=r"does not answer as a model hub does: .*(longer than|recursion)"):
+        locate_model(REPOSITORY)
+
+
+@examples(40)
+@given(chance=chances)
+def test_no_name_leads_out_of_the_repositorys_folder(hub, tmp_path, chance):
+    start = chance.choice(["", "", "", f"{tmp_path}/"])
+    name = start + "/".join([*chance.choices(STEPS[: chance.choice([5, 99])], k=chance.randint(0, 4)), "x"]).lstrip("/")
+    if chance.random() < 0.7:
+        hub.files = {f"{name}.gguf": b"GGUF"}
+    else:
+        index = json_files({INDEX: {"weight_map": {"a": f"{name}.safetensors"}}})
+        hub.files = checkpoint_files(shards=2) | index | {f"{name}.safetensors": b"weights"}
+    own = tmp_path / "a/b/c/home/hub" / REPOSITORY.lower()
+    with suppress(StrataError):
+        assert locate_model(REPOSITORY).resolve().is_relative_to(own)
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and not path.is_relative_to(own)] == []
+    shutil.rmtree(own, ignore_errors=True)

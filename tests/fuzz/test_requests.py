@@ -1,0 +1,147 @@
+"""What clients send: lines of the protocol, JSON schemas, and the bodies of HTTP requests."""
+
+import json
+from contextlib import suppress
+from queue import SimpleQueue
+
+import pytest
+from hypothesis import given, note
+from msgspec.structs import replace
+
+from serve.body import decode_json
+from serve.dialects import dialect_of
+from serve.dialects.dialect import ServedModel
+from serve.errors import ApiError
+from serve.messages import HEADER, Error, decode_for_child, frame
+from serve.relay import Relay
+from serve.worker import Worker
+from strata import Engine, StrataError
+from strata.protocol.request import KEYS, parse_request
+from strata.text.schema import json_schema
+from tests.fuzz.fuzzing import FRACTIONS, JSON, NUMBERS, chances, damaged_bytes, damaged_json, examples
+from tests.support import TINY
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string", "pattern": "^a[b-d]{1,3}$", "minLength": 1, "maxLength": 5},
+        "day": {"type": "string", "format": "date"},
+        "count": {"type": "integer", "minimum": -3, "exclusiveMaximum": 90, "multipleOf": 3},
+        "share": {"type": ["number", "null"], "exclusiveMinimum": 0.5, "maximum": 2},
+        "list": {"prefixItems": [{"const": 1}], "items": {"$ref": "#/$defs/either"}, "minItems": 1, "maxItems": 3},
+    },
+    "required": ["text"],
+    "additionalProperties": False,
+    "$defs": {"either": {"anyOf": [{"enum": ["a", 2]}, {"$ref": "#"}], "oneOf": [{"allOf": [True]}]}},
+}
+PATTERN_PARTS = [*"a.^$|()[]*+?-\\", "(?:", "(?=", "(?i)", "[^", "{2}", "{0,999}", "{99999999999}", "{3,1}", "é🦩"]
+PATTERN_PARTS += [r"\d", r"\W", r"\b", r"\1", r"\p{L}", r"\ud800", r"\u{110000}", r"\x", "\ud800", "(a|b)", "(" * 400]
+
+SMALL = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+TEXT, FUNCTION = [{"type": "text", "text": "Hi"}], {"name": "f", "parameters": SMALL, "strict": True}
+SETTINGS = {"stop": ["x"], "temperature": 1, "top_k": 5, "top_p": 0.9, "min_p": 0, "seed": 1, "logit_bias": {"5": 1}}
+SETTINGS |= {"repeat_penalty": 1.1, "reasoning_budget_tokens": 2, "chat_template_kwargs": {"a": 1}, "stream": True}
+MESSAGES = {
+    "system": TEXT,
+    "messages": [
+        {"role": "user", "content": [{"type": "document", "source": {"type": "content", "content": TEXT}}]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {"city": "a"}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": TEXT}]},
+    ],
+    "tools": [{"type": "custom", "name": "f", "input_schema": SMALL}],
+    "tool_choice": {"type": "tool", "name": "f"},
+    "thinking": {"type": "enabled", "budget_tokens": 2},
+}
+BODIES = {
+    "/v1/chat/completions": {
+        "messages": [
+            {"role": "user", "content": TEXT},
+            {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]},
+            {"role": "tool", "tool_call_id": "1", "content": "a"},
+        ],
+        "tools": [{"type": "function", "function": FUNCTION}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "f"}]},
+        "response_format": {"type": "json_schema", "json_schema": {"schema": SMALL}},
+    },
+    "/v1/completions": {"prompt": [[1, 2], "a"], "n": 2, "logprobs": 2, "max_tokens": 2, **SETTINGS},
+    "/v1/responses": {
+        "input": [
+            {"role": "user", "content": TEXT},
+            {"type": "reasoning", "summary": TEXT},
+            {"type": "function_call", "namespace": "n", "name": "f", "arguments": "{}", "call_id": "1"},
+            {"type": "function_call_output", "call_id": "1", "output": TEXT},
+        ],
+        "tools": [{"type": "namespace", "name": "n", "tools": [FUNCTION]}],
+        "text": {"format": {"type": "json_schema", "schema": SMALL}},
+        "reasoning": {"effort": "low"},
+    },
+    "/v1/messages": MESSAGES | SETTINGS,
+    "/v1/messages/count_tokens": MESSAGES,
+    "/tokenize": {"content": "a", "with_pieces": True},
+    "/detokenize": {"tokens": [1, 2]},
+}
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine(TINY, device="cpu", pool_workers=1) as engine:
+        yield engine
+
+
+@examples(200)
+@given(chance=chances)
+def test_any_line_is_answered_or_refused(engine, chance):
+    words = [*NUMBERS, *FRACTIONS, "9" * 400, "9" * 5000, "1_0", "٣", ""]
+    pairs = [f"{key}={chance.choice(words)}" for key in chance.sample(sorted(KEYS), chance.randint(0, 2))]
+    line = " ".join(["GEN", "2", *pairs, f"1,{chance.choice([2, chance.choice(words)])}"]).encode()
+    line = damaged_bytes(chance, line) if chance.random() < 0.3 else line
+    note(line)
+    with suppress(StrataError):
+        request = parse_request(line)
+        tokens = list(engine.generate(request.ids, max_tokens=min(request.max_new, 2), **request.sampling))
+        assert all(0 <= token.id < engine.model.vocabulary for token in tokens)
+
+
+@examples(100)
+@given(chance=chances)
+def test_a_damaged_schema_is_compiled_or_refused(refusal, chance):
+    pattern = "".join(chance.choices(PATTERN_PARTS, k=chance.randint(1, 6)))
+    schema = {"type": "string", "pattern": pattern} if chance.random() < 0.3 else damaged_json(chance, SCHEMA)
+    note(schema)
+    assert "\n" in (refusal(json_schema, schema) or "\n")  # a cause, and then a way out
+
+
+def last_events(engine, path, body):
+    """Takes a body through its dialect, the frame and the worker, as the server does, to at most two tokens."""
+    dialect, worker, ends = dialect_of(path), Worker(engine, None), []
+    if path in dialect.asking:
+        requests = [dialect.asking[path].question(decode_json(body))]
+    else:
+        requests = dialect.generating[path](decode_json(body), ServedModel("tiny", 0))[0]
+        requests = [replace(request, max_tokens=min(request.max_tokens or 2, 2)) for request in requests[:2]]
+    for request in requests:
+        events = SimpleQueue()
+        worker._serve(Relay(1, events.put), decode_for_child(frame(1, request)[HEADER.size :]))
+        while not (event := events.get(timeout=60)).is_last:
+            pass
+        ends.append(event)
+    return ends
+
+
+@pytest.mark.parametrize("path", BODIES)
+def test_the_undamaged_bodies_are_answered(engine, path):
+    assert not any(isinstance(end, Error) for end in last_events(engine, path, json.dumps(BODIES[path]).encode()))
+
+
+@examples(300)
+@given(chance=chances)
+def test_a_damaged_body_is_answered_or_is_the_clients_fault(engine, chance):
+    path = chance.choice(sorted(BODIES))
+    body = json.dumps(damaged_json(chance, BODIES[path], [*JSON, *TEXT, SMALL])).encode()
+    body = damaged_bytes(chance, body) if chance.random() < 0.1 else body
+    note(f"{path} {body}")
+    try:
+        errors = [end for end in last_events(engine, path, body) if isinstance(end, Error)]
+    except ApiError as error:
+        errors = [error]
+    assert all(error.status == 400 for error in errors), errors
