@@ -1,6 +1,6 @@
 """Refuses a program that the kernels cannot take, before anything is loaded. Both sides have the same limits."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 
 from cpu_experts.kernels import ROW_MULTIPLE
 from strata._native.backend import MAX_GROUP, MAX_HEAD_SIZE, MAX_INDEX_WIDTH, MAX_STATE_SIZE
@@ -19,38 +19,39 @@ def check_program(program: Program, types: Collection[str]) -> None:
     matrices = [weight for weight in program.dense_weights() if len(weight.shape) > 1]
     matrices += [stack for op in program.all(Moe) for stack in op.experts.matrices]
     for matrix in matrices + [op.table for op in program.all(NgramRows)]:
-        _check_matrix(matrix, types)
+        _check_matrix(matrix, types, _file_of(matrix, *matrices))
     for vector in (weight for weight in program.dense_weights() if len(weight.shape) == 1):
-        _check_type(vector, types)
+        _check_type(vector, types, _file_of(vector, *matrices))
     for op in program.ops:
         for what, size, allowed in _sizes(op):
             if size not in allowed:
                 steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
                 layer = "" if op.layer is None else f"layer {op.layer} of "
                 raise StrataError(
-                    f"In {layer}{_file_of(op.dense_weights + matrices)}, {what} is {size}.\n"
+                    f"In {layer}{_file_of(*op.dense_weights, *matrices)}, {what} is {size}.\n"
                     f"Strata's kernels take {allowed[0]} to {allowed[-1]}{steps}."
                 )
 
 
-def _check_type(tensor: Tensor, types: Collection[str]) -> None:
+def _check_type(tensor: Tensor, types: Collection[str], file: str) -> None:
     if tensor.type.name not in types:
         raise StrataError(
-            f"In {_file_of([tensor])}, the tensor {tensor.name} is stored as {tensor.type.name}, which Strata cannot "
-            f"run.\nUse a file whose types are among {', '.join(types)}."
+            f"In {file}, the tensor {tensor.name} is stored as {tensor.type.name}, which Strata cannot run.\n"
+            f"Use a file whose types are among {', '.join(types)}."
         )
 
 
-def _check_matrix(matrix: Tensor, types: Collection[str]) -> None:
-    _check_type(matrix, types)
+def _check_matrix(matrix: Tensor, types: Collection[str], file: str) -> None:
+    _check_type(matrix, types, file)
     if matrix.columns % ROW_MULTIPLE:
         raise StrataError(
-            f"In {_file_of([matrix])}, the tensor {matrix.name} has rows of {matrix.columns}.\n"
+            f"In {file}, the tensor {matrix.name} has rows of {matrix.columns}.\n"
             f"Strata needs a multiple of {ROW_MULTIPLE}."
         )
 
 
-def _file_of(tensors: Iterable[Tensor]) -> str:
+def _file_of(*tensors: Tensor) -> str:
+    """Of the first that has one. A tensor that was rearranged has none."""
     return next((str(tensor.location.path) for tensor in tensors if tensor.location), "the model")
 
 

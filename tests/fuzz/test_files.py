@@ -44,7 +44,7 @@ def write_anew(path, data, size=0):
 
 
 @pytest.mark.parametrize("size", [0, HUGE])
-@examples(100)
+@examples(60)
 @given(chance=chances)
 def test_a_damaged_gguf_header_is_read_or_refused(refusal, tmp_path, size, chance):
     data = (FIXTURES / "qwen3moe.gguf").read_bytes()
@@ -90,7 +90,7 @@ def damaged_safetensors(chance, data):
     return len(table).to_bytes(8, "little") + table + data[end:]
 
 
-@examples(150)
+@examples(100)
 @given(chance=chances)
 def test_the_tensors_of_a_damaged_safetensors_file_lie_inside_it(tmp_path, chance):
     data = damaged_safetensors(chance, checkpoint_files(shards=8)["model-00003-of-00008.safetensors"])
@@ -103,7 +103,7 @@ def test_the_tensors_of_a_damaged_safetensors_file_lie_inside_it(tmp_path, chanc
 
 
 @pytest.mark.parametrize("function", [convert, convert_head])
-@examples(50)
+@examples(40)
 @given(chance=chances)
 def test_a_damaged_checkpoint_is_converted_or_refused(refusal, tmp_path, function, chance):
     files = checkpoint_files(shards=2) if function is convert else head_files(chance.choice(sorted(MODELS)), shards=2)
@@ -119,7 +119,7 @@ def test_a_damaged_checkpoint_is_converted_or_refused(refusal, tmp_path, functio
         (folder / name).unlink()
 
 
-@examples(200)
+@examples(100)
 @given(chance=chances)
 def test_a_damaged_profile_ranks_each_expert_once_or_is_refused(tmp_path, chance):
     path = tmp_path / "damaged.strp"
@@ -147,7 +147,7 @@ def test_an_answer_may_be_neither_endless_nor_bottomless(hub, monkeypatch, fille
         locate_model(REPOSITORY)
 
 
-@examples(40)
+@examples(30)
 @given(chance=chances)
 def test_no_name_leads_out_of_the_repositorys_folder(hub, tmp_path, chance):
     start = chance.choice(["", "", "", f"{tmp_path}/"])

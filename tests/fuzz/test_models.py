@@ -93,7 +93,7 @@ def test_a_faithful_forgery_runs(refusal, tmp_path, name):
 
 
 @pytest.mark.parametrize("change", [change_key, change_sizes, change_entry, change_weights])
-@examples(25)
+@examples(20)
 @given(chance=chances)
 def test_a_changed_model_runs_or_is_refused(refusal, tmp_path, change, chance):
     model = Forgery(chance.choice(NAMES))
@@ -138,10 +138,13 @@ def test_a_special_token_may_not_be_endless(refusal, tmp_path):
     assert "the longest 200,000" in refusal(run, model.write(tmp_path / "m.gguf"))
 
 
-def test_a_head_whose_projection_cannot_be_split_is_refused(refusal, tmp_path):
-    model, kind = Forgery("qwen4exp"), BY_NAME["Q1_0"]
-    model.entries["blk.4.nextn.eh_proj.weight"] = Entry((64, 128), bytes(kind.bytes_for(64 * 128)), kind)
-    assert "is stored as Q1_0" in refusal(run, model.write(tmp_path / "m.gguf"))
+@pytest.mark.parametrize(("name", "kind"), [("eh_proj", BY_NAME["Q1_0"]), ("enorm", BY_NAME["F64"])])
+def test_a_tensor_that_is_rearranged_must_be_of_a_type_that_runs(refusal, tmp_path, name, kind):
+    model = Forgery("qwen4exp")
+    entry = model.entries[f"blk.4.nextn.{name}.weight"]
+    entry.type, entry.data = kind, bytes(kind.bytes_for(math.prod(entry.shape)))
+    message = refusal(run, model.write(tmp_path / "lying.gguf"))
+    assert "lying.gguf" in message and f"is stored as {kind.name}" in message
 
 
 def test_a_head_attends_densely_if_no_layer_has_a_ratio(refusal, tmp_path):

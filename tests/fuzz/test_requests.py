@@ -19,6 +19,7 @@ from strata import Engine, StrataError
 from strata.protocol.request import KEYS, parse_request
 from strata.text.schema import json_schema
 from tests.fuzz.fuzzing import FRACTIONS, JSON, NUMBERS, chances, damaged_bytes, damaged_json, examples
+from tests.grammars import END, walkers
 from tests.support import TINY
 
 SCHEMA = {
@@ -102,13 +103,21 @@ def test_any_line_is_answered_or_refused(engine, chance):
         assert all(0 <= token.id < engine.model.vocabulary for token in tokens)
 
 
+def walk(schema, chance):
+    walker = walkers(json_schema(schema))()
+    for _ in range(40):
+        if (token := chance.choice(walker.allowed().tolist())) == END:  # a dead end leaves nothing to choose from
+            break
+        walker.advance(token)
+
+
 @examples(100)
 @given(chance=chances)
-def test_a_damaged_schema_is_compiled_or_refused(refusal, chance):
+def test_a_damaged_schema_is_followed_or_refused(refusal, chance):
     pattern = "".join(chance.choices(PATTERN_PARTS, k=chance.randint(1, 6)))
     schema = {"type": "string", "pattern": pattern} if chance.random() < 0.3 else damaged_json(chance, SCHEMA)
     note(schema)
-    assert "\n" in (refusal(json_schema, schema) or "\n")  # a cause, and then a way out
+    assert "\n" in (refusal(walk, schema, chance) or "\n")  # a cause, and then a way out
 
 
 def last_events(engine, path, body):

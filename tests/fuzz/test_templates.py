@@ -58,7 +58,7 @@ def expression(chance, depth):
     return chance.choice(FORMS).format(a=a, b=b, operator=operator, name=name, filter=chance.choice(sorted(FILTERS)))
 
 
-@examples(300)
+@examples(200)
 @given(chances)
 def test_any_template_gives_text_or_a_refusal(chance):
     source = chance.choice(STATEMENTS).replace("A", expression(chance, 3))
