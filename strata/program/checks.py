@@ -11,42 +11,54 @@ from strata.program.ops import Attention, DeltaNet, Moe, NgramMix, NgramRows, Op
 from strata.program.weights import TAPS
 
 REACH = HISTORY - 1 - MOST_DRAFTS  # positions that an op may look back through a ring
+MAX_WIDTH = 2**16  # two rows of floats fit in a thread's scratch memory
+MAX_EXPERTS = 2**16  # a profile numbers them with 16 bits
 
 
 def check_program(program: Program, types: Collection[str]) -> None:
     matrices = [weight for weight in program.dense_weights() if len(weight.shape) > 1]
     matrices += [stack for op in program.all(Moe) for stack in op.experts.matrices]
     for matrix in matrices + [op.table for op in program.all(NgramRows)]:
-        _check_matrix(matrix, types)
+        _check_matrix(matrix, types, _file_of(matrix, *matrices))
     for vector in (weight for weight in program.dense_weights() if len(weight.shape) == 1):
-        _check_type(vector, types)
+        _check_type(vector, types, _file_of(vector, *matrices))
     for op in program.ops:
         for what, size, allowed in _sizes(op):
             if size not in allowed:
                 steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
+                layer = "" if op.layer is None else f"layer {op.layer} of "
                 raise StrataError(
-                    f"In layer {op.layer} of the model, {what} is {size}.\n"
+                    f"In {layer}{_file_of(*op.dense_weights, *matrices)}, {what} is {size}.\n"
                     f"Strata's kernels take {allowed[0]} to {allowed[-1]}{steps}."
                 )
 
 
-def _check_type(tensor: Tensor, types: Collection[str]) -> None:
+def _check_type(tensor: Tensor, types: Collection[str], file: str) -> None:
     if tensor.type.name not in types:
         raise StrataError(
-            f"The tensor {tensor.name} is stored as {tensor.type.name}, which Strata cannot run.\n"
+            f"In {file}, the tensor {tensor.name} is stored as {tensor.type.name}, which Strata cannot run.\n"
             f"Use a file whose types are among {', '.join(types)}."
         )
 
 
-def _check_matrix(matrix: Tensor, types: Collection[str]) -> None:
-    _check_type(matrix, types)
+def _check_matrix(matrix: Tensor, types: Collection[str], file: str) -> None:
+    _check_type(matrix, types, file)
     if matrix.columns % ROW_MULTIPLE:
         raise StrataError(
-            f"The tensor {matrix.name} has rows of {matrix.columns}; Strata needs a multiple of {ROW_MULTIPLE}."
+            f"In {file}, the tensor {matrix.name} has rows of {matrix.columns}.\n"
+            f"Strata needs a multiple of {ROW_MULTIPLE}."
         )
 
 
+def _file_of(*tensors: Tensor) -> str:
+    """Of the first that has one. A tensor that was rearranged has none."""
+    return next((str(tensor.location.path) for tensor in tensors if tensor.location), "the model")
+
+
 def _sizes(op: Op) -> Iterator[tuple[str, int, range]]:
+    if not op.out.outputs_only:
+        what = "the number of blocks that the indexer keeps" if isinstance(op, SelectBlocks) else "the width of a row"
+        yield what, op.out.width, range(1, MAX_WIDTH + 1)
     if isinstance(op, Attention | SelectBlocks):
         yield "the size of a head", op.head.size, range(ROW_MULTIPLE, MAX_HEAD_SIZE + 1, ROW_MULTIPLE)
     match op:
@@ -58,5 +70,8 @@ def _sizes(op: Op) -> Iterator[tuple[str, int, range]]:
             yield f"what the indexer's blocks leave of a page of {PAGE}", PAGE % op.block_size, range(1)
         case DeltaNet():
             yield "the size of a head's state", op.weights.size, range(ROW_MULTIPLE, MAX_STATE_SIZE + 1, ROW_MULTIPLE)
+        case Moe():
+            yield "the number of experts", op.experts.count, range(1, MAX_EXPERTS + 1)
+            yield "the width of an expert", op.experts.hidden, range(1, MAX_WIDTH + 1)
         case NgramMix():
             yield "the n-gram size", op.weights.spacing, range(1, REACH // (TAPS - 1) + 1)
