@@ -1,6 +1,7 @@
 """The engine's options. Flags, environment variables and keywords all derive from this one record."""
 
 import difflib
+import math
 import os
 import re
 from collections.abc import Callable
@@ -13,7 +14,9 @@ from strata.errors import StrataError
 from strata.program.kv import KV_FORMATS
 from strata.watchdog import WATCHDOG_S
 
-SIZE = re.compile(r"(\d+(?:\.\d+)?) *([kmgt]?)(i?b)?")
+SIZE = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*(?:([kmgt])i?)?b?")
+COUNT = re.compile(r"(\d+|[1-9]\d{0,2}(?:[,_]\d{3})+)\s*(k?)")
+ON, OFF = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 MAX_THREADS = 1024
 MOST_DRAFTS, MOST_BATCH = 7, 32  # as in the native code, which is too slow to import for --help
 LEAST_MATCH, LONGEST_MATCH = 3, 32  # for drafts from the context: by default, and the longest that is told from others
@@ -85,11 +88,22 @@ def _listed(text: str) -> list[str]:
 
 def _count(most: int, least: int = 1, auto: int | None = None) -> Callable[[str], int | None]:
     def parse(text: str) -> int | None:
-        if text != "auto" and not (text.isdecimal() and least <= int(text) <= most):
-            raise ValueError(f"auto or a whole number from {least} to {most:,}")
-        return auto if text == "auto" else int(text)
+        if text == "auto":
+            return auto
+        match = COUNT.fullmatch(text)
+        if match and least <= (count := int(match[1].replace(",", "")) * (1024 if match[2] else 1)) <= most:
+            return count
+        raise ValueError(f"auto or a whole number from {least} to {most:,}")
 
     return parse
+
+
+def _mebibytes(text: str) -> int | None:
+    if text == "auto":
+        return None
+    if not SIZE.fullmatch(text):
+        raise ValueError("auto, a number of MiB (512) or a size (2GiB)")
+    return math.ceil(parse_size(text if text[-1].isalpha() else f"{text}m") / 2**20)
 
 
 def _choice(*names: str) -> Callable[[str], str]:
@@ -102,8 +116,7 @@ def _choice(*names: str) -> Callable[[str], str]:
 
 
 def _switch(text: str) -> bool:
-    yes, no = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
-    return _choice(*yes, *no)(text) in yes
+    return _choice(*ON, *OFF)(text) in ON
 
 
 def _path(text: str) -> str:
@@ -136,7 +149,7 @@ class Options:
         None, _budget, "A cap on all that Strata takes of the GPU's memory, such as 12GiB."
     )
     ram_budget: int | None = _option(None, _budget, "A cap on all the RAM that Strata takes.")
-    vram_reserve_mib: int | None = _option(None, _count(2**20, least=0), "GPU memory that is left for other programs.")
+    vram_reserve_mib: int | None = _option(None, _mebibytes, "GPU memory that is left for other programs.")
     memory_model: str = _option(
         "auto", _choice("auto", "discrete", "unified"), "auto, discrete, or unified for an iGPU."
     )
@@ -163,9 +176,7 @@ class Options:
         LEAST_MATCH, _count(LONGEST_MATCH, 0, LEAST_MATCH), "Least match for drafting from the context; 0 is off."
     )
     lookup_chain: int = _option(0, _count(MOST_DRAFTS, 0, 0), "Tokens from the context that may follow the head's.")
-    conversation_cache_mib: int | None = _option(
-        None, _count(2**24, least=0), "RAM for parked conversations and saved recurrent state."
-    )
+    conversation_cache_mib: int | None = _option(None, _mebibytes, "RAM for parked conversations and recurrent state.")
     conversation_cache_slots: int | None = _option(None, _count(1024, least=0), "Conversations to keep; 0 is off.")
     batch: int | None = _option(None, _count(MOST_BATCH), "Requests that are decoded together.")
     pool_workers: int | None = _option(None, _count(MAX_THREADS), "Threads that compute, the host thread included.")
@@ -187,7 +198,7 @@ class Options:
         for name, option in known.items():
             source, value = flag_name(name), given.get(name)
             if value is None:
-                source, value = variable_name(name), os.environ.get(variable_name(name)) or None
+                source, value = variable_name(name), os.environ.get(variable_name(name), "").strip() or None
             if value is not None:
                 try:
                     values[name] = option.metadata["parse"](str(value))

@@ -41,6 +41,10 @@ def expert_type(path):
         ("hf.co/a-b/c.1:Q4_0", "Q4_0"),
         ("https://huggingface.co/a-b/c.1/", ""),
         ("https://huggingface.co/a-b/c.1?library=transformers#usage", ""),
+        ("HTTPS://HuggingFace.co/a-b/c.1.git", ""),
+        ("https://huggingface.co/a-b/c.1/discussions/3", ""),
+        ("https://huggingface.co/a-b/c.1?show_file_info=x%2Fc-Q4_0.gguf", "x/c-Q4_0.gguf"),
+        ("https://huggingface.co/a-b/c.1/blob/main/C.GGUF", "C.GGUF"),
         ("https://huggingface.co/a-b/c.1/tree/main", ""),
         ("https://huggingface.co/a-b/c.1/tree/main/UD-Q4_K_XL", "UD-Q4_K_XL"),
         ("https://huggingface.co/a-b/c.1/blob/main/config.json", ""),
@@ -67,7 +71,11 @@ def test_quant_in_a_file_name(path, quant):
 
 def test_local_file_with_a_tilde_and_spaces(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(write_files(tmp_path, {"my models/a:b.gguf": b""})))
-    assert locate_model("~/my models/a:b.gguf") == tmp_path / "my models/a:b.gguf"
+    assert (
+        locate_model("~/my models/a:b.gguf")
+        == locate_model("~/my models/a:b.gguf\r")
+        == tmp_path / "my models/a:b.gguf"
+    )
 
 
 def test_local_file_loads_no_network_or_terminal_library():
@@ -85,9 +93,21 @@ def test_mistyped_path_does_not_go_to_the_hub(hub, text):
     assert hub.requests == []
 
 
-def test_other_revision_is_refused():
-    with pytest.raises(StrataError, match="only the main branch"):
-        locate_model("https://huggingface.co/a/b/tree/v2")
+@pytest.mark.parametrize(
+    ("address", "cause"),
+    [
+        ("https://huggingface.co/a/b/tree/v2", "only the main branch of a/b, not v2"),
+        ("https://huggingface.co/a/b/blob/refs%2Fpr%2F1/c.gguf", "not refs/pr/1"),
+        ("https://huggingface.co/datasets/a/b", "not the page of a model"),
+        ("https://huggingface.co/a", "not the page of a model"),
+        ("https://huggingface.co", "not the page of a model"),
+        ("https://example.com/a/b.gguf", "not on huggingface.co"),
+    ],
+)
+def test_address_of_something_else_is_refused(hub, address, cause):
+    with pytest.raises(StrataError, match=cause):
+        locate_model(address)
+    assert hub.requests == []
 
 
 def test_folder_of_gguf_files(tmp_path):

@@ -21,6 +21,24 @@ def test_a_cache_size_as_people_type_it(text, size):
     assert Options.resolve(expert_cache=text).expert_cache == size
 
 
+@pytest.mark.parametrize("text", ["12G", "12 gb", "12GiB", "12Gi", "12.0\N{NO-BREAK SPACE}GB", "12288m"])
+def test_every_size_as_people_type_it(text):
+    sizes = Options.resolve(vram_budget=text, ram_budget=text, vram_reserve_mib=text, conversation_cache_mib=text)
+    assert sizes.vram_budget == sizes.ram_budget == 12 * 2**30
+    assert sizes.vram_reserve_mib == sizes.conversation_cache_mib == 12 * 2**10
+
+
+@pytest.mark.parametrize("text", ["32768", "32,768", "32_768", "32k", "32 K"])
+def test_a_count_as_people_type_it(text):
+    assert Options.resolve(max_context=text).max_context == 32768
+
+
+def test_variables_from_a_file_with_crlf(monkeypatch):
+    for name, value in {"HOME": "/home/a", "STRATA_MTP": "~/My Head.gguf\r", "STRATA_KV": "\r"}.items():
+        monkeypatch.setenv(name, value)
+    assert Options.resolve(vram_reserve_mib=512) == Options(mtp="/home/a/My Head.gguf", vram_reserve_mib=512)
+
+
 def test_a_keyword_wins_over_a_variable_and_that_over_the_default(monkeypatch):
     for name, value in {
         "STRATA_KV": "F32",
@@ -43,6 +61,10 @@ def test_a_keyword_wins_over_a_variable_and_that_over_the_default(monkeypatch):
         ({"layer_split": 0}, "rising from 1 on"),
         ({"expert_cache": "101%"}, "up to 100%"),
         ({"expert_cache": "1.5"}, "a number of slots"),
+        ({"ram_budget": "1,5G"}, "a size such as"),
+        ({"vram_reserve_mib": "-1"}, "a number of MiB"),
+        ({"max_context": "32.768"}, "whole number"),
+        ({"max_context": "32,76"}, "whole number"),
         ({"prefill": 0}, "from 1 to"),
         ({"pool_workers": 2.5}, "whole number"),
         ({"no_capture": "maybe"}, "true"),

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from click.core import ParameterSource
 
+from strata.cli.inputs import OutputFile
 from strata.cli.options import engine_options
 from strata.errors import StrataError
 from strata.options import Options, flag_name
@@ -26,7 +27,7 @@ FOR_TYPES = {"matrix_mib", "device", "cpu_isa", "pool_workers", "host_core", "no
 @click.option("--runs", type=click.IntRange(min=1), default=3, show_default=True, metavar="N")
 @click.option(
     "--timeline",
-    type=click.Path(dir_okay=False, writable=True, path_type=Path),
+    type=OutputFile(),
     help="Also write what ran when, in a prompt's chunk and in a token, for ui.perfetto.dev.",
 )
 @click.option("--types", is_flag=True, help="Time each quant type on each side, with no model.")

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from strata.errors import StrataError
-from strata.options import variable_name
+from strata.options import OFF, variable_name
 
 log = logging.getLogger(__name__)
 
@@ -61,4 +61,4 @@ def log_steps_if_asked() -> None:
 
 
 def _is_on(variable: str) -> bool:
-    return os.environ.get(variable, "") not in ("", "0")
+    return os.environ.get(variable, "").strip().lower() not in ("", *OFF)

@@ -11,6 +11,7 @@ from strata.cli.logs import log_to_stderr
 from strata.errors import StrataError
 
 USER_MISTAKE = 2
+SETTINGS = {"help_option_names": ["-h", "--help"], "max_content_width": 120, "token_normalize_func": str.lower}
 
 
 def _show_version(context: click.Context, _: click.Parameter, given: bool) -> None:
@@ -24,7 +25,7 @@ def _show_version(context: click.Context, _: click.Parameter, given: bool) -> No
         context.exit()
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+@click.group(context_settings=SETTINGS)
 @click.option(
     "--version", is_flag=True, is_eager=True, expose_value=False, callback=_show_version, help="Show the version."
 )

@@ -1,21 +1,24 @@
 """`strata profile`."""
 
-import json
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
+from strata.cli.inputs import OutputFile, saved_text
 from strata.cli.options import engine_options
 from strata.errors import StrataError
+
+LIKE_A_PATH = re.compile(r"(~|\.{0,2})/.*|.*\w\.[a-z]{1,5}", re.IGNORECASE)  # a mistyped one must not pass for words
 
 
 @click.command()
 @click.argument("model")
 @click.argument("texts", metavar="TEXT...", nargs=-1, required=True)
-@click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The profile.")
+@click.option("-o", "--output", type=OutputFile(), required=True, help="The profile.")
 @engine_options
 def profile(model: str, texts: tuple[str, ...], output: Path, **options: Any) -> None:
     """Rank the experts on your own text, for --expert-profile.
@@ -42,15 +45,15 @@ def profile(model: str, texts: tuple[str, ...], output: Path, **options: Any) ->
 
 def _read(text: str) -> str:
     path = os.path.expanduser(text)
-    if text != "-" and not os.path.exists(path) and " " in text.strip() and not os.path.isdir(os.path.dirname(path)):
+    if " " in text.strip() and not (os.path.exists(path) or LIKE_A_PATH.fullmatch(text)):
         return text
+    source = "stdin" if text == "-" else text
     try:
-        data = sys.stdin.buffer.read() if text == "-" else Path(path).read_bytes()
-        content = data.decode(json.detect_encoding(data))
+        content = saved_text(sys.stdin.buffer.read() if text == "-" else Path(path).read_bytes(), source)
     except OSError as error:
-        raise StrataError(f"Cannot read {text}: {error.strerror}.\nGive a text file, or some words.") from error
-    except UnicodeDecodeError:
-        raise StrataError(f"{text} is not Unicode text.\nSave it as UTF-8.") from None
+        raise StrataError(
+            f"Cannot read {source}: {error.strerror}.\nGive a text file. Words that look like a path can go through -."
+        ) from error
     if not content.strip():
-        raise StrataError(f"{text} is empty.\nGive text of the kind that you will use the model for.")
-    return content.replace("\r\n", "\n")
+        raise StrataError(f"{source} is empty.\nGive text of the kind that you will use the model for.")
+    return content

@@ -5,6 +5,7 @@ from typing import Any
 
 import click
 
+from strata.cli.inputs import saved_text, typed_text
 from strata.cli.options import engine_options
 from strata.errors import StrataError
 
@@ -13,8 +14,8 @@ SAMPLING = ("temperature", "top_k", "top_p", "min_p", "seed")
 
 @click.command()
 @click.argument("model")
-@click.option("-p", "--prompt", help="Answer this, and exit.")
-@click.option("--system", help="The system message.")
+@click.option("-p", "--prompt", callback=typed_text, help="Answer this, and exit.")
+@click.option("--system", callback=typed_text, help="The system message.")
 @click.option("--max-tokens", type=click.IntRange(min=1), metavar="N", help="The longest reply.")
 @click.option("--temperature", type=float, help="1 by default; 0 always takes the likeliest token.")
 @click.option("--top-k", type=int, help="Choose among this many tokens.")
@@ -34,7 +35,7 @@ def run(model: str, prompt: str | None, system: str | None, max_tokens: int | No
     sampling = {name: value for name in SAMPLING if (value := options.pop(name)) is not None}
     Sampling(**sampling)  # refuses a bad value before the model loads
     if prompt is None and not (sys.stdin and sys.stdin.isatty()):
-        prompt = sys.stdin.buffer.read().decode(errors="replace").rstrip("\r\n") if sys.stdin else ""
+        prompt = saved_text(sys.stdin.buffer.read(), "stdin").rstrip("\n") if sys.stdin else ""
     if prompt is not None and not prompt.strip():
         raise StrataError("The prompt is empty.\nGive it with -p or through a pipe, or run in a terminal for a chat.")
 

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from serve.settings import Settings
+from strata.cli.inputs import typed_text
 from strata.cli.options import engine_options
 
 number = partial(click.option, show_default=True, metavar="N")
@@ -16,7 +17,9 @@ number = partial(click.option, show_default=True, metavar="N")
 @click.argument("model")
 @click.option("--host", default=Settings.host, show_default=True, help="The address to listen on; 0.0.0.0 is all.")
 @number("--port", type=click.IntRange(0, 65535), default=Settings.port, help="0 takes any free one.")
-@click.option("--api-key", envvar="STRATA_API_KEY", metavar="KEY", help="Refuse requests that lack this key.")
+@click.option(
+    "--api-key", envvar="STRATA_API_KEY", callback=typed_text, metavar="KEY", help="Requests must carry this key."
+)
 @click.option("--allow-host", "allowed_hosts", multiple=True, metavar="NAME", help="Answer to this name too.")
 @click.option("--cors-origin", "cors_origins", multiple=True, metavar="ORIGIN", help="Let this site's pages call it.")
 @number("--max-body-mib", type=click.IntRange(1, 1024), default=Settings.max_body_mib, help="The largest request.")

@@ -28,7 +28,7 @@ def locate_model(model: str | os.PathLike[str], table: str | os.PathLike[str] | 
     It downloads and converts what is not stored yet. A path that exists wins over a repository of that name.
     `table` is a file with the n-gram table, as for `ModelFile`. The shard that it stands in for is not downloaded.
     """
-    text = os.fspath(model)
+    text = os.fspath(model).rstrip("\r\n")  # as from a file of variables that Windows saved
     path = os.path.expanduser(text)
     if os.path.isfile(path):
         return Path(path)
@@ -74,6 +74,8 @@ def parse_checkpoint(source: str | os.PathLike[str]) -> Path | HubName:
 
 def _hub_name(text: str, local_kinds: str) -> HubName:
     name = parse_hub_name(text.strip())
+    if name is None and "://" in text:
+        raise StrataError(f"{text} is not on huggingface.co.\nDownload it yourself, and give {local_kinds}.")
     if name is None:
         cause = "is no regular file or folder" if os.path.exists(text) else "does not exist"
         raise StrataError(f"{text or 'An empty path'} {cause}.\nGive {local_kinds}, or owner/name on huggingface.co.")

@@ -4,13 +4,14 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 from strata.errors import StrataError
 from strata.files.reader import SHARD_NAME, shard_names
 
 REPOSITORY = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", re.ASCII)
-HUB_ADDRESS = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)/", re.IGNORECASE)
+HUB_ADDRESS = re.compile(r"(https?://)?(www\.)?(huggingface\.co|hf\.co)(/|$)", re.IGNORECASE)
+NO_OWNERS = ("blog", "collections", "datasets", "docs", "models", "papers", "settings", "spaces")
 QUANT = re.compile(r"(?<![A-Z\d])(?:UD-)?(?:[IT]?Q\d(?:_[A-Z\d]+)*|BF16|FP?16|FP?32|MXFP4(?:_MOE)?)(?![A-Z\d])")
 # The paths of GGUF files that come with models but are none: vision projectors, importance matrices and draft heads
 COMPANION = re.compile(r"mmproj[^/]*$|[-._]imatrix\.gguf$|(^|/)(imatrix|mtp[-_./])[^/]*$", re.IGNORECASE)
@@ -25,19 +26,27 @@ class HubName:
 def parse_hub_name(text: str) -> HubName | None:
     """From `owner/name[:QUANT]`, or from the address of a repository or of a file or a folder in it."""
     if address := HUB_ADDRESS.match(text):
-        text = unquote(urlsplit("/" + text[address.end() :]).path).strip("/")
-        if page := re.fullmatch(r"([^/]+/[^/:]+)/(?:tree|blob|resolve)/([^/]+)/?(.*)", text):
-            repository, revision, path = page.groups()
-            if revision != "main":
-                raise StrataError(
-                    f"Strata downloads only the main branch of {repository}, not {revision}.\n"
-                    "Download that revision yourself, and give its path."
-                )
-            text = f"{repository}:{path if path.endswith('.gguf') else quant_of(path)}"
-    elif ":" not in text and text.lower().endswith((".gguf", ".safetensors")):
+        return _from_address(text, text[address.end() :])
+    if ":" not in text and text.lower().endswith((".gguf", ".safetensors")):
         return None  # models/x.gguf is a path
     repository, _, choice = text.partition(":")
     return HubName(repository, choice) if REPOSITORY.fullmatch(repository) else None
+
+
+def _from_address(address: str, after_host: str) -> HubName:
+    parts = urlsplit("/" + after_host.lstrip("/"))
+    owner, name, view, revision, path = map(unquote, [*parts.path.strip("/").split("/", 4), *[""] * 4][:5])
+    name, _, choice = name.partition(":")
+    repository = f"{owner}/{name.removesuffix('.git')}"
+    if owner.lower() in NO_OWNERS or not REPOSITORY.fullmatch(repository):
+        raise StrataError(f"{address} is not the page of a model.\nGive an address such as huggingface.co/owner/name.")
+    if view in ("tree", "blob", "resolve", "raw", "commit") and revision not in ("main", ""):
+        raise StrataError(
+            f"Strata downloads only the main branch of {repository}, not {revision}.\n"
+            "Download that revision yourself, and give its path."
+        )
+    path = parse_qs(parts.query).get("show_file_info", [path])[0]  # after a click on a quant of the model's page
+    return HubName(repository, choice or (path if path.lower().endswith(".gguf") else quant_of(path)))
 
 
 def repository_at(address: str) -> str | None:
