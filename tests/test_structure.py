@@ -11,7 +11,9 @@ from tests.support import ROOT
 
 OURS = r"(?:serve|strata|cpu_experts|kernels_gpu|benchmarks|tests)\b[\w.]*"
 DESCRIBING = ("strata.program.ops", "strata.program.recorder", "strata.program.weights")
-RUST = re.compile(rb"/rustc/[0-9a-f]{40}|rust_begin_unwind|\.cargo/registry")
+RUST_MARKS = (b"/rustc/", b"rust_begin_unwind", b".cargo/registry")
+BINARY = (b"\x7fELF", b"!<ar", b"\0asm")
+SETTINGS = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
 def imports(folder):
@@ -22,22 +24,32 @@ def imports(folder):
 
 
 def resolved(requirements):
-    found, wanted = {}, [Requirement(text) for text in requirements]
+    """The installed distributions that these need, with the extras that they ask of each other."""
+    found, wanted = {}, [(Requirement(text), "") for text in requirements]
     while wanted:
-        requirement = wanted.pop()
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+        requirement, extra = wanted.pop()
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
             try:
                 distribution = metadata.distribution(requirement.name)
             except metadata.PackageNotFoundError:
                 pytest.skip(f"{requirement.name} is not installed; Strata's `test` extra installs it")
-            if found.setdefault(distribution.name, distribution) is distribution:
-                wanted += map(Requirement, distribution.requires or [])
-    return found.values()
+            for asked in "", *requirement.extras:
+                if (distribution.name, asked) not in found:
+                    found[distribution.name, asked] = distribution
+                    wanted += [(Requirement(text), asked) for text in distribution.requires or []]
+    return {distribution.name: distribution for distribution in found.values()}
 
 
-def has_rust(distribution):
-    binaries = (file.locate() for file in distribution.files if ".so" in file.suffixes or "bin" in file.parts)
-    return any(RUST.search(path.read_bytes()) for path in binaries if path.is_file())
+def is_rust(path):
+    """Its source, or a library, a program or an archive with the marks that even a stripped one keeps."""
+    with path.open("rb") as file:
+        code = file.read() if file.read(4) in BINARY else b""
+    return path.suffix == ".rs" or any(mark in code for mark in RUST_MARKS)
+
+
+def with_rust(requirements):
+    files = {name: [file.locate() for file in found.files] for name, found in resolved(requirements).items()}
+    return [name for name, paths in files.items() if any(is_rust(path) for path in paths if path.is_file())]
 
 
 @pytest.mark.parametrize(
@@ -59,16 +71,21 @@ def test_only_the_serve_command_imports_the_server():
     assert outward == {"strata/cli/serve.py"}
 
 
-def test_no_dependency_contains_rust():
-    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    project = settings["project"]
-    wanted = [
-        *settings["build-system"]["requires"],
-        *project["dependencies"],
-        *project["optional-dependencies"]["intel"],
-    ]
-    assert [distribution.name for distribution in resolved(wanted) if has_rust(distribution)] == []
+@pytest.mark.parametrize(
+    "requirements",
+    [
+        pytest.param(SETTINGS["build-system"]["requires"], id="build"),
+        pytest.param(SETTINGS["project"]["dependencies"], id="run"),
+        pytest.param(SETTINGS["project"]["optional-dependencies"]["intel"], id="intel"),
+    ],
+)
+def test_no_dependency_contains_rust(requirements):
+    assert with_rust(requirements) == []
 
 
-def test_rust_would_be_noticed():
-    assert any(map(has_rust, resolved(["pydantic-core"])))  # the openai client brings it
+def test_rust_would_be_noticed_in_a_dependency_of_a_dependency():
+    assert "pydantic_core" in with_rust(["openai"])
+
+
+def test_the_dependencies_of_an_extra_are_followed():
+    assert "idna" in resolved(["jsonschema[format-nongpl]"]).keys() - resolved(["jsonschema"]).keys()
