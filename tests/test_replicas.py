@@ -154,11 +154,14 @@ def test_a_replica_that_dies_loses_only_the_replies_that_had_begun(doomed):
     assert {doomed.answerer(chat(f"New {number}")) for number in range(2)} == {survivor}
 
 
-def test_a_replica_that_stops_finishes_its_stream_and_takes_nothing_new(doomed):
+def test_a_replica_that_stops_keeps_its_requests_until_its_time_is_up(doomed):
     leaving = doomed.answerer(chat("First"))
-    with doomed.send(chat("First", 2) | ENDLESS | {"stream": True}) as streamed:
-        assert streamed.getresponse().readline().startswith(b"data: ")
+    (staying,) = set(doomed.replicas) - {leaving}
+    with doomed.send(chat("First", 2) | ENDLESS):
+        leaving.wait_for_queue(running=1)
         leaving.process.send_signal(signal.SIGTERM)
         doomed.wait_until_down(leaving)
-        assert doomed.answerer(chat("First", 3)) is not leaving
+        assert doomed.answerer(chat("First", 3)) is staying
         assert leaving.status()["queue"]["running"] == 1
+        leaving.process.send_signal(signal.SIGTERM)  # ends the wait
+        staying.wait_for_queue(running=1)
