@@ -140,7 +140,7 @@ class Options:
         0, _count(2, 0, 0), "1 overlaps the devices of a split for prompts, and 2 for decoding too."
     )
     cpu_isa: str = _option("auto", _choice("auto", *INSTRUCTION_SETS), f"auto, {', '.join(INSTRUCTION_SETS)}.")
-    max_context: int | None = _option(None, _count(2**24), "Tokens of prompt and reply together.")
+    max_context: int | None = _option(None, _count(2**24, least=2), "Tokens of prompt and reply together.")
     kv: str = _option("fp16", _choice(*KV_FORMATS), f"How keys and values are stored: {', '.join(KV_FORMATS)}.")
     expert_cache: CacheSize | None = _option(
         None, _cache_size, "Experts on the GPU: auto, slots (2579), a share (25%) or a size (6GiB)."

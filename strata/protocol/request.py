@@ -46,7 +46,7 @@ class Request:
 def parse_request(line: bytes) -> Request:
     """Checks the form. The engine checks the ranges."""
     try:
-        words = line.decode().split()
+        words = line.decode("utf-8-sig").split()
     except UnicodeDecodeError:
         raise StrataError("The line is not UTF-8.\nSend token ids as decimal numbers.") from None
     match words:
