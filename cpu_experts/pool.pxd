@@ -1,5 +1,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
+from cpu_experts.threads cimport pthread_t
+
 # Does task number `index` of a job. `thread` is below `Pool.threads`, and picks private scratch memory.
 ctypedef void (*Task)(void* job, int index, int thread) noexcept nogil
 
@@ -11,7 +13,7 @@ cdef struct Worker:
     uint64_t tickets  # the end of this thread's share of the tasks << 32 | the next one
     char padding[120]  # two cache lines each: the hardware fetches them in pairs
     void* pool
-    unsigned long handle
+    pthread_t handle
     char* scratch
     int index
     char tail[100]

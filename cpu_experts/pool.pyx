@@ -10,30 +10,18 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport strerror
 
 from cpu_experts.system cimport ACQUIRE, ORDERED, RELEASE, add32, add64, load32, load64, now, relax, store32, store64
+from cpu_experts.threads cimport (
+    CPU_SET, CPU_ZERO, SYS_futex, cpu_set_t, pthread_create, pthread_join, pthread_setaffinity_np, pthread_setname_np,
+    syscall,
+)
 
 import mmap
 
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned long pthread_t
-    ctypedef struct cpu_set_t:
-        pass
-    int pthread_create(pthread_t* thread, const void* attributes, void* (*start)(void*) noexcept nogil, void* argument)
-    int pthread_join(pthread_t thread, void** result)
-    int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t* cpus)
-    int pthread_setname_np(pthread_t thread, const char* name)
-    void CPU_ZERO(cpu_set_t* cpus)
-    void CPU_SET(int cpu, cpu_set_t* cpus)
 
 cdef extern from "<linux/futex.h>":
     enum:
         FUTEX_WAIT_PRIVATE
         FUTEX_WAKE_PRIVATE
-
-cdef extern from "<sys/syscall.h>" nogil:
-    enum:
-        SYS_futex
-    long syscall(long number, ...)
 
 cdef double SPIN_SECONDS = 2e-3  # longer than the gap between two windows, so that decoding never pays for a wake-up
 

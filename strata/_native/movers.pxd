@@ -1,5 +1,6 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from cpu_experts.threads cimport pthread_cond_t, pthread_mutex_t
 from kernels_gpu.drivers.link cimport Link
 from strata._native.executor cimport Outcome
 
@@ -29,7 +30,8 @@ cdef class Movers:
     cdef public double patience
     cdef readonly int read_error  # the last one, as errno
     cdef object keep
-    cdef void* lock  # guards the queue
+    cdef pthread_mutex_t mutex  # guards the queue
+    cdef pthread_cond_t has_work
     cdef Move* queue
     cdef size_t capacity, pushed, popped
     cdef bint closed

@@ -10,6 +10,7 @@ from posix.time cimport nanosleep, timespec
 from posix.unistd cimport pread
 
 from cpu_experts.system cimport ACQUIRE, RELEASE, add32, load32, now, relax, store32
+from cpu_experts.threads cimport lock, pthread_cond_init, pthread_mutex_init, sleep_on, unlock, wake_all, wake_one
 from kernels_gpu.drivers.link cimport MAX_MARKS, Link
 from kernels_gpu.drivers.segment cimport FAILED, RUNNING, Progress
 from strata._native.executor cimport COPY_FAILED, DONE, READ_FAILED, TIMED_OUT, Outcome, address
@@ -19,29 +20,10 @@ import threading
 import numpy as np
 
 
-cdef extern from "<pthread.h>" nogil:
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef struct pthread_cond_t:
-        pass
-    int pthread_mutex_init(pthread_mutex_t* mutex, const void* attributes)
-    int pthread_mutex_lock(pthread_mutex_t* mutex)
-    int pthread_mutex_unlock(pthread_mutex_t* mutex)
-    int pthread_cond_init(pthread_cond_t* condition, const void* attributes)
-    int pthread_cond_wait(pthread_cond_t* condition, pthread_mutex_t* mutex)
-    int pthread_cond_signal(pthread_cond_t* condition)
-    int pthread_cond_broadcast(pthread_cond_t* condition)
-
 cdef extern from "<fcntl.h>" nogil:
     enum:
         POSIX_FADV_DONTNEED
     int posix_fadvise(int descriptor, long offset, long size, int advice)
-
-
-cdef struct Lock:
-    pthread_mutex_t mutex
-    pthread_cond_t has_work
-
 
 cdef double SPIN_SECONDS = 1e-3
 MOST_THREADS = MAX_MARKS - GROUPS
@@ -52,12 +34,12 @@ cdef class Movers:
         """`ring` is page-locked bytes, [threads, any], or None with no link. `capacity` moves can wait at a time."""
         if not 1 <= threads <= MOST_THREADS or capacity < 1 or (link is None) != (ring is None):
             raise ValueError("the staging threads, their ring and their queue do not fit together")
-        lock, queue = np.zeros(sizeof(Lock), np.uint8), np.zeros(capacity * sizeof(Move), np.uint8)
+        queue = np.zeros(capacity * sizeof(Move), np.uint8)
         self.link, self.patience, self.capacity = link, patience, capacity
-        self.lock, self.queue = address(lock, np.uint8, 1), <Move*>address(queue, np.uint8, 1)
-        pthread_mutex_init(&(<Lock*>self.lock).mutex, NULL)
-        pthread_cond_init(&(<Lock*>self.lock).has_work, NULL)
-        self.keep = {"memory": (lock, queue, ring), "threads": []}
+        self.queue = <Move*>address(queue, np.uint8, 1)
+        pthread_mutex_init(&self.mutex, NULL)
+        pthread_cond_init(&self.has_work, NULL)
+        self.keep = {"memory": (queue, ring), "threads": []}
         for index in range(threads):
             cell = None if ring is None else ring[index]
             thread = threading.Thread(target=self._serve, args=(index, cell), name="strata-stager", daemon=True)
@@ -84,10 +66,10 @@ cdef class Movers:
 
     def close(self):
         """Returns whether the threads have ended. One that a disk holds may still write to its target."""
-        pthread_mutex_lock(&(<Lock*>self.lock).mutex)
+        lock(&self.mutex)
         self.closed = True
-        pthread_cond_broadcast(&(<Lock*>self.lock).has_work)
-        pthread_mutex_unlock(&(<Lock*>self.lock).mutex)
+        wake_all(&self.has_work)
+        unlock(&self.mutex)
         deadline = now() + self.patience
         for thread in self.keep["threads"]:
             thread.join(max(0, deadline - now()))
@@ -95,26 +77,25 @@ cdef class Movers:
 
     def _serve(self, int index, cell):
         """A thread's whole life, without the GIL."""
-        cdef Lock* lock = <Lock*>self.lock
         cdef uint8_t* own = NULL if cell is None else <uint8_t*>address(cell, np.uint8, 1)
         cdef size_t own_bytes = 0 if cell is None else len(cell)
         cdef Outcome outcome
         cdef Move move
         with nogil:
-            pthread_mutex_lock(&lock.mutex)
+            lock(&self.mutex)
             while not self.closed:
                 if self.popped == self.pushed:
-                    pthread_cond_wait(&lock.has_work, &lock.mutex)
+                    sleep_on(&self.has_work, &self.mutex)
                     continue
                 move = self.queue[self.popped % self.capacity]
                 self.popped += 1
-                pthread_mutex_unlock(&lock.mutex)
+                unlock(&self.mutex)
                 outcome = self.carry(move, own, own_bytes, GROUPS + index)
                 if outcome != DONE:
                     store32(&self.failures[move.group], outcome, RELEASE)
                 add32(&self.pending[move.group], -1, RELEASE)
-                pthread_mutex_lock(&lock.mutex)
-            pthread_mutex_unlock(&lock.mutex)
+                lock(&self.mutex)
+            unlock(&self.mutex)
 
     cdef Outcome carry(self, Move move, uint8_t* cell, size_t cell_bytes, int mark) noexcept nogil:
         cdef size_t size, done = 0
@@ -162,16 +143,15 @@ cdef class Movers:
             self.run.size = 0
 
     cdef void push(self, Move move) noexcept nogil:
-        cdef Lock* lock = <Lock*>self.lock
-        pthread_mutex_lock(&lock.mutex)
+        lock(&self.mutex)
         if self.closed or self.pushed - self.popped == self.capacity:  # only behind moves that have timed out
             store32(&self.failures[move.group], TIMED_OUT, RELEASE)
         else:
             add32(&self.pending[move.group], 1, RELEASE)
             self.queue[self.pushed % self.capacity] = move
             self.pushed += 1
-            pthread_cond_signal(&lock.has_work)
-        pthread_mutex_unlock(&lock.mutex)
+            wake_one(&self.has_work)
+        unlock(&self.mutex)
 
     cdef void seal(self, int group) noexcept nogil:
         self.flush()

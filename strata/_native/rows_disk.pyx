@@ -12,6 +12,10 @@ from posix.time cimport CLOCK_MONOTONIC
 from posix.unistd cimport close, pread
 
 from cpu_experts.system cimport now
+from cpu_experts.threads cimport (
+    lock, pthread_cond_init, pthread_cond_t, pthread_condattr_init, pthread_condattr_setclock, pthread_condattr_t,
+    pthread_mutex_init, pthread_mutex_t, sleep_on, unlock, wake_all, wake_one,
+)
 from strata._native.rows cimport RowSource
 
 import os
@@ -187,7 +191,7 @@ cdef void* read_rows(void* argument) noexcept nogil:
         if count:
             read_pages(shared, reads, count)
         else:
-            wait(&shared.work, &shared.mutex)
+            sleep_on(&shared.work, &shared.mutex)
         for index in range(count):
             deliver(shared, &reads[index])
     leave(shared)
@@ -201,7 +205,7 @@ cdef void* keep_awake(void* argument) noexcept nogil:
     cdef Read read
     while not shared.closed:
         if now() >= shared.awake_until:
-            wait(&shared.activity, &shared.mutex)
+            sleep_on(&shared.activity, &shared.mutex)
         elif wait_until(&shared.activity, &shared.mutex, now() + KEEPALIVE_PERIOD) == ETIMEDOUT:
             id = scatter(shared.reads) % shared.count  # another page each time, which no cache on the way holds
             read = Read(page_of(&shared.cache, id), PAGE, 0, buffer)

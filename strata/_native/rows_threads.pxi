@@ -3,41 +3,12 @@
 from libc.stdint cimport int32_t, uint32_t, uint64_t
 from posix.time cimport timespec
 
+from cpu_experts.threads cimport (
+    CPU_SET, CPU_ZERO, SYS_sched_getattr, SYS_sched_setattr, cpu_set_t, pthread_cond_t, pthread_cond_timedwait,
+    pthread_create, pthread_detach, pthread_mutex_t, pthread_setaffinity_np, pthread_setname_np, pthread_t, syscall,
+)
+
 import os
-
-
-cdef extern from "<pthread.h>" nogil:
-    ctypedef unsigned long pthread_t
-    ctypedef struct pthread_mutex_t:
-        pass
-    ctypedef struct pthread_cond_t:
-        pass
-    ctypedef struct pthread_condattr_t:
-        pass
-    ctypedef struct cpu_set_t:
-        pass
-    int pthread_create(pthread_t* thread, const void* attributes, void* (*start)(void*) noexcept nogil, void* argument)
-    int pthread_detach(pthread_t thread)
-    int pthread_setaffinity_np(pthread_t thread, size_t size, const cpu_set_t* cpus)
-    int pthread_setname_np(pthread_t thread, const char* name)
-    int pthread_mutex_init(pthread_mutex_t* mutex, const void* attributes)
-    int lock "pthread_mutex_lock"(pthread_mutex_t* mutex)
-    int unlock "pthread_mutex_unlock"(pthread_mutex_t* mutex)
-    int pthread_condattr_init(pthread_condattr_t* attributes)
-    int pthread_condattr_setclock(pthread_condattr_t* attributes, int clock)
-    int pthread_cond_init(pthread_cond_t* condition, const pthread_condattr_t* attributes)
-    int wait "pthread_cond_wait"(pthread_cond_t* condition, pthread_mutex_t* mutex)
-    int pthread_cond_timedwait(pthread_cond_t* condition, pthread_mutex_t* mutex, const timespec* deadline)
-    int wake_one "pthread_cond_signal"(pthread_cond_t* condition)
-    int wake_all "pthread_cond_broadcast"(pthread_cond_t* condition)
-    void CPU_ZERO(cpu_set_t* cpus)
-    void CPU_SET(int cpu, cpu_set_t* cpus)
-
-cdef extern from "<sys/syscall.h>" nogil:
-    enum:
-        SYS_sched_getattr
-        SYS_sched_setattr
-    long syscall(long number, ...)
 
 cdef enum:
     SCHEDULE_NORMAL = 0
