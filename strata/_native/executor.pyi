@@ -26,7 +26,8 @@ class Flag:
     def stops(self) -> bool: ...
 
 class Meter:
-    counts: dict[str, int]
+    @property
+    def counts(self) -> dict[str, int]: ...
     def reset(self) -> None: ...
 
 class Step:

@@ -4,7 +4,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t, uint32_t
 from posix.time cimport nanosleep, timespec
 
-from cpu_experts.system cimport ACQUIRE, RELEASE, load32, now, relax, store32
+from cpu_experts.system cimport ACQUIRE, RELEASE, add64, load32, load64, now, relax, store32
 
 import numpy as np
 
@@ -34,10 +34,20 @@ cdef class Flag:
 cdef class Meter:
     """Counts what the steps do. `layers` moves while a window runs, so it serves as a heartbeat."""
 
-    cdef readonly Counts counts
+    cdef Counts totals
+
+    @property
+    def counts(self):
+        """Any thread may ask."""
+        return Counts(
+            load64(&self.totals.layers, ACQUIRE),
+            load64(&self.totals.experts_hit, ACQUIRE),
+            load64(&self.totals.experts_cpu, ACQUIRE),
+            load64(&self.totals.experts_staged, ACQUIRE),
+        )
 
     def reset(self):
-        self.counts = Counts(0, 0, 0, 0)
+        self.totals = Counts(0, 0, 0, 0)
 
 
 cdef class Step:
@@ -51,7 +61,7 @@ cdef class EndLayer(Step):
     """The heartbeat, and the place where a window can be cancelled."""
 
     cdef Outcome run(self, const Context* context) noexcept nogil:
-        context.counts.layers += 1
+        add64(&context.counts.layers, 1, RELEASE)
         return CANCELLED if load32(context.cancelled, ACQUIRE) else DONE
 
 
@@ -64,7 +74,7 @@ cdef class CountHits(Step):
         self.per_row = per_row
 
     cdef Outcome run(self, const Context* context) noexcept nogil:
-        context.counts.experts_hit += context.window.row_count * self.per_row
+        add64(&context.counts.experts_hit, context.window.row_count * self.per_row, RELEASE)
         return DONE
 
 
@@ -93,7 +103,7 @@ cdef class Executor:
         self.moment_of = <double*>address(self.moments, np.float64, 1)
         self.context.window = <Window*>address(window, np.int32, sizeof(Window) // 4)
         self.context.page_table = <int32_t*>address(page_table, np.int32, 1)
-        self.context.counts = &meter.counts
+        self.context.counts = &meter.totals
 
     @property
     def state(self):

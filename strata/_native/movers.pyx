@@ -4,7 +4,7 @@ A staging thread reads from the file, into RAM or through its cell of a page-loc
 """
 
 from libc.errno cimport EINTR, EIO, errno
-from libc.stdint cimport uint8_t
+from libc.stdint cimport uint8_t, uint32_t
 from libc.string cimport memcpy
 from posix.time cimport nanosleep, timespec
 from posix.unistd cimport pread
@@ -111,7 +111,7 @@ cdef class Movers:
             else:
                 error = read_whole(move.descriptor, target, size, move.offset + done)
                 if error:
-                    self.read_error = error
+                    store32(<uint32_t*>&self.read_error, error, RELEASE)
                     return READ_FAILED
             if move.to_device:
                 if not (self.link.send(move.target + done, <size_t>cell, size, mark) and self.link.seal(mark)):

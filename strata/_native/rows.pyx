@@ -8,7 +8,7 @@ from posix.mman cimport MADV_WILLNEED, madvise
 from posix.stat cimport fstat, struct_stat
 from posix.unistd cimport close
 
-from cpu_experts.system cimport ORDERED, load32, prefetch, store32
+from cpu_experts.system cimport ACQUIRE, ORDERED, RELEASE, load32, prefetch, store32
 
 import mmap
 import os
@@ -171,9 +171,10 @@ cdef class MappedRows(ArrayRows):
                 madvise(<void*>(page * PAGE_BYTES), (last + 1 - page) * PAGE_BYTES, MADV_WILLNEED)
 
     cdef bint is_news(self, uint32_t page) noexcept nogil:
-        if self.advised[page % ADVICE_MEMORY] == page:
+        cdef uint32_t* entry = &self.advised[page % ADVICE_MEMORY]  # which the adviser and the caller share
+        if load32(entry, ACQUIRE) == page:
             return False
-        self.advised[page % ADVICE_MEMORY] = page
+        store32(entry, page, RELEASE)
         return True
 
 

@@ -4,7 +4,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t
 from libc.string cimport memset
 
-from cpu_experts.system cimport now, relax
+from cpu_experts.system cimport RELEASE, add64, now, relax
 from kernels_gpu.drivers.segment cimport RUNNING, Segment
 from strata._native.cache cimport Demand, Slots
 from strata._native.executor cimport BAD_ROUTING, DONE, DRIVER_ERROR, Context, Outcome, Step, address
@@ -76,7 +76,7 @@ cdef class Count(Step):
         self.chosen = <int32_t*>address(chosen, np.int32, 1)
 
     cdef Outcome run(self, const Context* context) noexcept nogil:
-        context.counts.experts_cpu += context.window.row_count * self.top_k
+        add64(&context.counts.experts_cpu, context.window.row_count * self.top_k, RELEASE)
         return DONE if self.demand.note(self.chosen, context.window.row_count, self.top_k) else BAD_ROUTING
 
 
@@ -178,9 +178,9 @@ cdef class Divide(Step):
                 self.pooled += expert >= 0
         if self.pooled and self.stream is not None:
             return BAD_ROUTING
-        context.counts.experts_hit += pairs - self.staged - self.pooled
-        context.counts.experts_staged += self.staged
-        context.counts.experts_cpu += self.pooled
+        add64(&context.counts.experts_hit, pairs - self.staged - self.pooled, RELEASE)
+        add64(&context.counts.experts_staged, self.staged, RELEASE)
+        add64(&context.counts.experts_cpu, self.pooled, RELEASE)
         self.is_submitted = False
         if self.balance.is_serial or not self.shelf.movers.needs_host(self.group):
             outcome = self.submit()
