@@ -1,6 +1,6 @@
 """Builds the Cython extensions. Everything else about the package is in pyproject.toml.
 
-STRATA_BUILD_CHECKS=1 turns Cython's bounds checks back on.
+STRATA_BUILD_CHECKS=1 turns Cython's bounds checks back on. STRATA_SANITIZE=address or thread is for scripts/sanitize.
 """
 
 import os
@@ -17,6 +17,10 @@ X86 = platform.machine() in ("x86_64", "AMD64")
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"]
 # The shared loops become one quant type's kernel only by inlining, so `cdef inline` must mean it.
 FLAGS += ["-DCYTHON_INLINE=inline __attribute__((always_inline))"]
+if sanitizer := os.environ.get("STRATA_SANITIZE"):
+    FLAGS += [f"-fsanitize={sanitizer}", "-O1", "-g1", "-fno-omit-frame-pointer"]
+    # With ASan's checks inlined, the kernels take minutes each to compile. And Cython has no inner scopes to check.
+    FLAGS += ["--param=asan-instrumentation-with-call-threshold=0", "-fno-sanitize-address-use-after-scope"]
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 # A module named NAME_<key> is built for that instruction set, and imported only after CPUID has been asked.
 ISA_FLAGS = {"avx2": AVX2, "avx512": [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", "-mavx512vnni"]}
