@@ -1,0 +1,49 @@
+"""How a client of each API words a request, and where it finds the text of the reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Api:
+    path: str
+    prompt_field: str
+    limit_field: str
+    whole: Callable[[Json], str]
+    piece: Callable[[Json], str]  # of one event in a stream
+
+    def request(self, prompt: list[Any], limit: int, stream: bool) -> Json:
+        return {"model": "any", self.prompt_field: prompt, self.limit_field: limit, "stream": stream, "temperature": 0}
+
+
+def _completion(reply: Json) -> str:
+    return reply["choices"][0]["text"]
+
+
+COMPLETIONS = Api("/v1/completions", "prompt", "max_tokens", _completion, _completion)
+CHATS = (
+    Api(
+        "/v1/chat/completions",
+        "messages",
+        "max_tokens",
+        lambda reply: reply["choices"][0]["message"]["content"],
+        lambda event: event["choices"][0]["delta"].get("content") or "",
+    ),
+    Api(
+        "/v1/messages",
+        "messages",
+        "max_tokens",
+        lambda reply: reply["content"][0]["text"],
+        lambda event: event.get("delta", {}).get("text", ""),
+    ),
+    Api(
+        "/v1/responses",
+        "input",
+        "max_output_tokens",
+        lambda reply: reply["output"][0]["content"][0]["text"],
+        lambda event: event.get("delta", ""),
+    ),
+)

@@ -1,0 +1,126 @@
+"""One client with mixed habits, which checks every reply."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from random import Random
+from typing import Any
+
+import click
+import requests
+
+from benchmarks.method import CONNECT_SECONDS, Ring, check_counting
+from benchmarks.soak.apis import CHATS, COMPLETIONS, Api, Json
+from benchmarks.standin import FIRST
+
+LONGEST_TURN = 16  # tokens, of the client and of the model
+
+
+class EngineLost(Exception):
+    """The server's answer to a request that its engine had begun when it died."""
+
+
+class Client:
+    def __init__(self, url: str, ring: Ring, context: int, patience: float, seed: int) -> None:
+        self._url, self._ring, self._context, self._patience = url, ring, context, patience
+        self._random = Random(seed)
+        self._history: list[int] = []
+        self.counts: Counter[str] = Counter()
+
+    def work_until(self, deadline: float) -> None:
+        habits = {self.go_on: 6, self.edit: 4, self.chat: 6, self.leave: 4, self.fill: 1, self.overflow: 1}
+        while time.monotonic() < deadline:
+            try:
+                self._random.choices(list(habits), list(habits.values()))[0]()
+            except EngineLost:
+                self.counts["lost with an engine"] += 1
+
+    def go_on(self) -> None:
+        if len(self._history) + 2 * LONGEST_TURN > self._context:
+            self._history = []
+        self._history += self._some_ids(self._length())
+        self._history += self._complete(self._history, self._length())
+        self.counts["turns"] += 1
+
+    def edit(self) -> None:
+        """Changes one token somewhere, and drops some of those after it."""
+        if not self._history:
+            return self.go_on()
+        place = self._random.randrange(len(self._history))
+        self._history[place] = self._some_ids(1)[0]
+        del self._history[self._random.randint(place + 1, len(self._history)) :]
+        self._complete(self._history[: self._context - 1], self._length())
+        self.counts["edited histories"] += 1
+        return None
+
+    def fill(self) -> None:
+        """Asks for more than the context has left."""
+        self._complete(self._some_ids(self._context - self._length()), self._context)
+        self.counts["full contexts"] += 1
+
+    def overflow(self) -> None:
+        with self._post(COMPLETIONS, self._some_ids(self._context), 1, stream=False) as response:
+            if response.status_code != 400 or "context_length_exceeded" not in response.text:
+                raise _failure(response.json())
+        self.counts["refused as too long"] += 1
+
+    def chat(self) -> None:
+        """Text is off the ring, so the reply may start anywhere. From there it must count."""
+        limit, messages = self._length() + 1, [{"role": "user", "content": f"{self._random.random():.9f}"}]
+        words = self._ask(self._random.choice(CHATS), messages, limit)
+        start = int(words[0]) if words and words[0].isdecimal() else FIRST
+        check_counting(words, self._ring.run(start, limit))
+        self.counts["chats"] += 1
+
+    def leave(self) -> None:
+        """Closes the connection in the queue, in the prompt or in the reply."""
+        prompt = self._some_ids(self._random.randint(1, self._context // 2))
+        if self._random.random() < 0.5:
+            with suppress(requests.ReadTimeout):
+                self._post(COMPLETIONS, prompt, self._context, False, self._random.uniform(0.001, 1)).close()
+        else:
+            with self._post(COMPLETIONS, prompt[:LONGEST_TURN], self._context, stream=True) as response:
+                list(islice(self._events(response), self._random.randrange(4)))
+        self.counts["disconnects"] += 1
+
+    def _complete(self, prompt: list[int], limit: int) -> list[int]:
+        expected = self._ring.run(prompt[-1] + 1, min(limit, self._context - len(prompt)))
+        check_counting(self._ask(COMPLETIONS, prompt, limit), expected)
+        return expected
+
+    def _ask(self, api: Api, prompt: list[Any], limit: int) -> list[str]:
+        stream = self._random.random() < 0.5
+        with self._post(api, prompt, limit, stream) as response:
+            if response.status_code != 200:
+                raise _failure(response.json())
+            return ("".join(map(api.piece, self._events(response))) if stream else api.whole(response.json())).split()
+
+    def _post(self, api: Api, prompt: list[Any], limit: int, stream: bool, wait: float = 0) -> requests.Response:
+        body, timeout = api.request(prompt, limit, stream), (CONNECT_SECONDS, wait or self._patience)
+        return requests.post(self._url + api.path, json=body, stream=True, timeout=timeout)
+
+    def _events(self, response: requests.Response) -> Iterator[Json]:
+        deadline = time.monotonic() + self._patience  # keep-alives would put off a socket's timeout for ever
+        for line in response.iter_lines(chunk_size=None):
+            if time.monotonic() > deadline:
+                raise click.ClickException(f"HANG: a stream has not ended after {self._patience:g} s.")
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                if event.get("error") or event.get("type") in ("error", "response.failed"):
+                    raise _failure(event)
+                yield event
+
+    def _length(self) -> int:
+        return self._random.randint(1, LONGEST_TURN)
+
+    def _some_ids(self, count: int) -> list[int]:
+        return self._ring.run(FIRST + self._random.randrange(self._ring.size), count)
+
+
+def _failure(answer: Json) -> Exception:
+    if "It is being restarted" in str(answer):
+        return EngineLost()
+    return click.ClickException(f"WRONG ANSWER: {answer!s:.500}")
