@@ -1,5 +1,6 @@
 """Decodes request bodies, with errors that name the field at fault."""
 
+import json
 import re
 from array import array
 from collections.abc import Mapping
@@ -17,15 +18,18 @@ WHERE = re.compile(r" - at `(?:key` in `)?\$\.?([^`]*)`$")  # how msgspec ends i
 # Half an emoji, as a client leaves it that cuts UTF-16 text. Escaped backslashes and whole pairs match as group 1.
 LONE_SURROGATE = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
 STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes, one level in or out
-NO_STRUCTURE = bytes(set(range(256)) - set(b'"[{]}'))
+NO_STRUCTURE = bytes(set(range(256)) - set(b'"[{]},'))
+# No thread helps while the decoder holds the GIL, so these bound its time.
+MOST_CONTAINERS, MOST_VALUES = 250_000, 2_000_000
 
 _decode_object = msgspec.json.Decoder(dict[str, Any]).decode
 
 
 def decode_json(body: bytes) -> dict[str, Any]:
-    if _is_too_deep(body):
-        raise too_deep()
     try:
+        if (encoding := json.detect_encoding(body)) != "utf-8":  # PowerShell writes a BOM, or UTF-16
+            body = body.decode(encoding).encode()
+        _check_structure(body)
         with suppress(msgspec.DecodeError):
             return _decode_object(body)
         return _decode_object(LONE_SURROGATE.sub(lambda match: match[1] or rb"\ufffd", body))
@@ -34,11 +38,16 @@ def decode_json(body: bytes) -> dict[str, Any]:
         raise ApiError(400, f"The request's body is not valid: {cause}.\nSend one JSON object, in UTF-8.") from None
 
 
-def _is_too_deep(body: bytes) -> bool:
-    """No loop in Python, since this runs on the event loop, over as much as the largest body."""
+def _check_structure(body: bytes) -> None:
+    """No loop in Python, since this runs over as much as the largest body."""
     marks = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(STEPS, NO_STRUCTURE).replace(b'""', b"")
-    outside_strings = b"".join(marks.split(b'"')[::2])
-    return any(map(MAX_DEPTH.__lt__, accumulate(array("b", outside_strings))))
+    outside_strings = b"".join(marks.split(b'"', 2 * MOST_VALUES)[::2])
+    steps = outside_strings.replace(b",", b"")
+    if len(steps) > 2 * MOST_CONTAINERS or len(outside_strings) - len(steps) >= MOST_VALUES:
+        limits = f"{MOST_VALUES:,} values, of which {MOST_CONTAINERS:,} may be objects or arrays"
+        raise ApiError(413, f"The request's JSON has too many parts.\nSend at most {limits}.")
+    if any(map(MAX_DEPTH.__lt__, accumulate(array("b", steps)))):
+        raise too_deep()
 
 
 def read_fields(body: Any, kind: type[Fields], within: str = "") -> Fields:

@@ -15,7 +15,7 @@ class ApiError(Exception):
     @property
     def is_overflow(self) -> bool:
         """The engine's refusal of a prompt for its length. Agents shorten their history when they recognize it."""
-        return bool(re.match(r"The prompt has [\d,]+ tokens, and the context holds", self.message))
+        return bool(re.match(r"The prompt has (over )?[\d,]+ tokens, and the context holds", self.message))
 
 
 class EngineCrash(Exception):

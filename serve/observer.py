@@ -12,6 +12,7 @@ from serve.relay import Relay
 from serve.reports import TOTALS, Begun, Broken, Pulse, decode_probe
 from serve.worker import Worker
 from strata.decode.events import Event, Failed, Progress, Token
+from strata.decode.guard import FileChanged
 from strata.decode.jobs import Job, Listener
 from strata.engine import Engine
 from strata.errors import StrataError
@@ -50,8 +51,12 @@ class ObservedEngine(Engine):
             self._judge(event, has_begun=read > 0)
             listener(event)
 
-        with submitting:
-            job = super().submit(ids, observe, **settings)
+        try:
+            with submitting:
+                job = super().submit(ids, observe, **settings)
+        except FileChanged as error:
+            self._give_up(error)
+            raise
         return job
 
     def _judge(self, event: Event, has_begun: bool) -> None:
@@ -59,9 +64,13 @@ class ObservedEngine(Engine):
         if isinstance(event, Token | Progress):
             self._has_just_failed = False
         elif isinstance(event, Failed) and isinstance(event.error, StrataError):
-            if self._has_just_failed and not has_begun:
-                self._channel.send(NO_REQUEST, Broken(repair(str(event.error)).partition("\n")[0].rstrip(".")))
+            if isinstance(event.error, FileChanged) or (self._has_just_failed and not has_begun):
+                self._give_up(event.error)
             self._has_just_failed = True
+
+    def _give_up(self, error: StrataError) -> None:
+        """The server reads nothing after this, so a request that has not begun waits for the next engine."""
+        self._channel.send(NO_REQUEST, Broken(repair(str(error)).partition("\n")[0].rstrip(".")))
 
 
 class ObservedWorker(Worker):

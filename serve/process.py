@@ -20,6 +20,10 @@ from serve.reports import Probe, Pulse, Report, decode_for_server
 GRACE_S = 2  # for the child to end by itself
 MOST_PROBES = 16  # that a silent child may owe an answer
 STDERR = 2
+USUAL_CAUSES: dict[int, str] = {
+    signal.SIGKILL: ", which is also how Linux ends a process when memory runs out",
+    signal.SIGBUS: ", as happens when the model's file is overwritten or cut short while in use, or its disk fails",
+}
 
 
 class EngineProcess:
@@ -103,8 +107,7 @@ class EngineProcess:
             case code if code >= 0:
                 return f"exited with status {code}"
             case code:
-                hint = ", which is also how Linux ends a process when memory runs out" * (-code == signal.SIGKILL)
-                return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"
+                return f"was ended by signal {-code} ({signal.strsignal(-code)}){USUAL_CAUSES.get(-code, '')}"
 
     async def _ends_soon(self) -> bool:
         with suppress(TimeoutError):

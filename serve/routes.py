@@ -1,9 +1,10 @@
 """The routes of the API dialects."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from sanic import HTTPResponse, Request, Sanic
 
@@ -16,9 +17,14 @@ from serve.responding import json_reply, log_request
 
 CLIENT_LEFT = 499  # only ever logged
 KEEP_ALIVE_S = 10
+LARGE_BODY = 2**18  # bytes, which can take some milliseconds to translate
+
+T = TypeVar("T")
 
 # An event with the number of its choice, a failure, or None when a keep-alive is due.
 Inbox = asyncio.Queue[tuple[int, Accepted | Text | Done] | Exception | None]
+
+_translator = ThreadPoolExecutor(1, "strata-translate")  # more would only take the GIL from the event loop
 
 
 def add_api_routes(app: Sanic[Any, Any]) -> None:
@@ -38,7 +44,7 @@ async def describe(request: Request) -> HTTPResponse:
 
 async def ask(request: Request) -> HTTPResponse:
     asking = dialect_of(request.path).asking[request.path]
-    question = asking.question(decode_json(request.body) if asking.method == "POST" else {})
+    question = await _translated(request.body if asking.method == "POST" else b"{}", asking.question)
     with _watching_client(request):
         async with aclosing(request.app.ctx.supervisor.events(question)) as events:
             answer = await anext(events)
@@ -48,9 +54,9 @@ async def ask(request: Request) -> HTTPResponse:
 
 async def generate(request: Request) -> HTTPResponse | None:
     translate = dialect_of(request.path).generating[request.path]
-    wanted, writer = translate(decode_json(request.body), request.app.ctx.model)
-    inbox = Inbox()
-    tasks = [asyncio.create_task(_forward(request, each, index, inbox)) for index, each in enumerate(wanted)]
+    wanted, writer = await _translated(request.body, lambda body: translate(body, request.app.ctx.model))
+    inbox, accepted = Inbox(), asyncio.Event()
+    tasks = [asyncio.create_task(_forward(request, each, index, inbox, accepted)) for index, each in enumerate(wanted)]
     if stream := wanted[0].stream:
         tasks.append(asyncio.create_task(_tick(inbox)))
     try:
@@ -59,6 +65,15 @@ async def generate(request: Request) -> HTTPResponse | None:
     finally:
         for task in tasks:
             task.cancel()
+
+
+async def _translated(body: bytes, translate: Callable[[dict[str, Any]], T]) -> T:
+    """A large body goes to a thread, so that other clients are served meanwhile."""
+
+    def work() -> T:
+        return translate(decode_json(body))
+
+    return await asyncio.get_running_loop().run_in_executor(_translator, work) if len(body) > LARGE_BODY else work()
 
 
 @contextmanager
@@ -73,11 +88,15 @@ def _watching_client(request: Request) -> Iterator[None]:
         raise
 
 
-async def _forward(request: Request, wanted: Generate, index: int, inbox: Inbox) -> None:
+async def _forward(request: Request, wanted: Generate, index: int, inbox: Inbox, accepted: asyncio.Event) -> None:
+    """The other choices wait for the first to be accepted, so that a refusal does not cost as much for each."""
+    if index:
+        await accepted.wait()
     try:
         async with aclosing(request.app.ctx.supervisor.events(wanted)) as events:
             async for event in events:
                 inbox.put_nowait((index, event))
+                accepted.set()
     except Exception as error:
         inbox.put_nowait(error)
 

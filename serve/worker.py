@@ -6,6 +6,7 @@ from queue import SimpleQueue
 
 from serve.channel import Channel
 from serve.errors import too_deep
+from serve.length import refuse_far_too_long
 from serve.messages import (
     Cancel,
     Describe,
@@ -76,6 +77,8 @@ class Worker:
 
     def _submit(self, request: Generate, relay: Relay) -> None:
         prompt = request.prompt
+        if not isinstance(prompt, list):
+            refuse_far_too_long(prompt, self._tokenizer, self._engine.max_context)
         if isinstance(prompt, Chat):
             prepared = prepare(prompt, self._prompter, self._tokenizer)
         else:

@@ -20,6 +20,7 @@ from strata.decode.cache import ConversationCache
 from strata.decode.constraint import Constraint, Guide, Thinking, trie_of
 from strata.decode.drafter import Drafter
 from strata.decode.events import Event, Failed, Finished, Token
+from strata.decode.guard import FileGuard
 from strata.decode.jobs import Generation, Job, Listener, Reply, Scoring
 from strata.decode.roster import Roster
 from strata.decode.sampling import MAX_LOGPROBS, Sampler, Sampling, check_integer
@@ -48,10 +49,15 @@ class Engine:
         self.options = Options.resolve(**options)
         self.model = find_model(model, self.options.ple_gguf)
         self.path = self.model.file.path
+        self._guard = FileGuard()
+        self._guard.watch(self.model.file)
         self.tokenizer = Tokenizer(self.model.file)
         self.template = ChatTemplate(self.model.file, self.tokenizer)
         with ExitStack() as cleanup:
             self.deployment = deploy(self.model, self.options, cleanup)
+            if self.model.mtp:
+                self._guard.watch(self.model.mtp.file)
+            self._guard.check()
             self._batcher = self._start_batcher()
             cleanup.callback(self._batcher.close)
             closing = cleanup.pop_all()
@@ -112,8 +118,8 @@ class Engine:
             Guide(constraint, thinking, self.tokenizer, lambda: self._trie),
             logprobs,
         )
-        job = Generation(prompt, reply, listener, cache_prompt)
-        self._batcher.submit(job)
+        job = Generation(prompt, reply, self._guard.guarding(listener), cache_prompt)
+        self._start(job)
         return job
 
     def generate(self, ids: Iterable[int], **settings: Any) -> Iterator[Token]:
@@ -130,8 +136,8 @@ class Engine:
     def logits(self, ids: Iterable[int]) -> NDArray[np.float32]:
         """[len(ids), vocabulary], from a fresh state."""
         events: SimpleQueue[Event] = SimpleQueue()
-        job = Scoring(self._checked(ids, room=0), self.model.vocabulary, events.put)
-        self._batcher.submit(job)
+        job = Scoring(self._checked(ids, room=0), self.model.vocabulary, self._guard.guarding(events.put))
+        self._start(job)
         for _ in self._follow(job, events):
             pass
         return job.logits
@@ -158,6 +164,10 @@ class Engine:
         stepper = Stepper(pipeline, roster, Drafter(pipeline, self.options), plan.chunk_rows, overlap)
         return Batcher(roster, stepper, self.deployment.host_cpu, self.deployment.learner.save_now_and_then)
 
+    def _start(self, job: Job) -> None:
+        self._guard.check()  # to read a mapped file past its new end would kill the process
+        self._batcher.submit(job)
+
     def _follow(self, job: Job, events: SimpleQueue[Event]) -> Iterator[Event]:
         try:
             while not isinstance(event := events.get(), Finished):
@@ -182,14 +192,18 @@ class Engine:
         if not prompt:
             raise StrataError("The prompt is empty.\nGive at least one token.")
         if len(prompt) + room > self.max_context:
-            raise StrataError(
-                f"The prompt has {len(prompt):,} tokens, and the context holds {self.max_context:,}"
-                f"{', the reply included' if room else ''}.\nShorten the prompt, or raise --max-context."
-            )
+            raise too_long(f"{len(prompt):,}", self.max_context, has_reply=room > 0)
         for token in (min(prompt), max(prompt)):
             if not 0 <= token < self.model.vocabulary:
                 raise StrataError(f"There is no token {token}.\nThis model's ids are 0 to {self.model.vocabulary - 1}.")
         return prompt
+
+
+def too_long(tokens: str, context: int, has_reply: bool = True) -> StrataError:
+    return StrataError(
+        f"The prompt has {tokens} tokens, and the context holds {context:,}"
+        f"{', the reply included' if has_reply else ''}.\nShorten the prompt, or raise --max-context."
+    )
 
 
 def _heartbeat(roster: Roster, stages: Sequence[Stage]) -> int | None:
