@@ -3,7 +3,7 @@ import random
 import pytest
 
 from strata import StrataError
-from strata.text.stream import TextStream
+from strata.text.stream import MOST_STOPS, TextStream
 from strata.text.tokenizer import Tokenizer
 from tests.text_support import tiny_file
 
@@ -77,3 +77,9 @@ def test_stops_against_a_search_of_the_whole_text(tokenizer):
 def test_a_stop_that_is_no_string_is_refused(tokenizer, stop):
     with pytest.raises(StrataError, match="list of strings"):
         TextStream(tokenizer, stop)
+
+
+def test_the_stop_strings_are_limited(tokenizer):
+    TextStream(tokenizer, ["a"] * MOST_STOPS)
+    with pytest.raises(StrataError, match=f"at most {MOST_STOPS}"):
+        TextStream(tokenizer, ["a"] * (MOST_STOPS + 1))

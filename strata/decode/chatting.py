@@ -35,7 +35,8 @@ class Prepared:
 def prepare(chat: Chat, prompter: Prompter, tokenizer: Tokenizer) -> Prepared:
     use = chat.tool_use
     _check(use)
-    tools = [tool for tool in use.tools if use.only is None or tool.name in use.only]
+    only = None if use.only is None else set(use.only)
+    tools = [tool for tool in use.tools if only is None or tool.name in only]
     calls = prompter.call_format(tools, use.parallel, tokenizer) if use.tools else None
     banned = None
     if calls and (use.mode == "none" or not tools):

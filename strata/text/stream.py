@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from strata.errors import StrataError
 from strata.text.tokenizer import Tokenizer, repair
 
+MOST_STOPS = 256  # each is looked for after each token, while all other requests wait
+
 
 class TextStream:
     """Releases text as soon as no later token can take it back.
@@ -17,6 +19,8 @@ class TextStream:
         stops = [stop] if isinstance(stop, str) else stop
         if not isinstance(stops, Sequence) or not all(isinstance(string, str) for string in stops):
             raise StrataError(f"stop is {stop!r:.80}.\nGive a string or a list of strings.")
+        if len(stops) > MOST_STOPS:
+            raise StrataError(f"stop has {len(stops):,} strings.\nGive at most {MOST_STOPS}.")
         self._tokenizer = tokenizer
         self._stops = [repair(string) for string in stops if string]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds an incomplete character

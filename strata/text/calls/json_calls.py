@@ -3,12 +3,12 @@
 import json
 from functools import partial
 
-from strata.text.calls.format import CLOSE, OPEN, CallFormat
+from strata.text.calls.format import ANY_OBJECT, CLOSE, OPEN, CallFormat
 from strata.text.calls.json_copy import copy_value
 from strata.text.chat import Call, Schema, Tool
 from strata.text.grammar import Literal, Node, Sequence
 from strata.text.scanner import END, Broken, Scanner, Step, marked
-from strata.text.schema import json_schema
+from strata.text.schema import JSON_OBJECT, json_schema
 
 NAME = rf'\s*"([^"\\\s{END}]{{1,256}})"'
 
@@ -21,7 +21,10 @@ class JsonTags(CallFormat):
 
     def call_grammar(self, tool: Tool, parameters: Schema) -> Node:
         head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
-        return Sequence(Literal(head), json_schema(parameters), Literal("}"))
+        arguments = (
+            JSON_OBJECT if parameters == ANY_OBJECT else json_schema(parameters)
+        )  # a shared node is lowered once
+        return Sequence(Literal(head), arguments, Literal("}"))
 
 
 class JsonList(JsonTags):
