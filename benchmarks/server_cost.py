@@ -4,17 +4,11 @@ It loads MODEL twice, one after the other: in a bare `Engine`, and then in a ser
 """
 
 import multiprocessing
-import os
-import re
-import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -22,11 +16,11 @@ import click
 import psutil
 import requests
 
-from benchmarks.method import POLL_SECONDS, Ring
+from benchmarks.loopback import serving
+from benchmarks.method import Ring
 from benchmarks.standin import FIRST, Sizes
 from strata import Engine, StrataError
 from strata.cli.options import engine_options
-from strata.options import variable_name
 
 PATIENCE = 600
 SHORT_PROMPT = 64
@@ -57,8 +51,8 @@ def main(model: str, new_tokens: int, rounds: int, long_prompt: int, idle_second
     click.echo(f"{bare.description}\ndecode, no server: {_spread(bare.speeds)}")
     prompt, long_prompt = _prompt(SHORT_PROMPT, bare.vocabulary), min(long_prompt, bare.context - 1)
 
-    with _server(model, options) as (url, process):
-        request = {"prompt": prompt, "max_tokens": new_tokens, **GREEDY}
+    with serving(model, options) as server:
+        url, request = server.url, {"prompt": prompt, "max_tokens": new_tokens, **GREEDY}
         for kind, reply in ("streamed", _streamed_speed), ("whole", _whole_speed):
             served = [reply(url, request) for _ in range(1 + rounds)][1:]
             cost = 1 - median(served) / median(bare.speeds)
@@ -66,7 +60,7 @@ def main(model: str, new_tokens: int, rounds: int, long_prompt: int, idle_second
         waits = _health_waits(url, _prompt(long_prompt, bare.vocabulary))
         times = f"median {median(waits):.1f} ms, longest of {len(waits):,} {max(waits):.1f} ms"
         click.echo(f"/health during a prompt of {long_prompt:,} tokens: {times} (target: within 50 ms)")
-        share = _idle_share(process, idle_seconds)
+        share = _idle_share(server.process, idle_seconds)
         click.echo(f"idle for {idle_seconds} s: {share:.2%} of a core, with the engine's process (target: under 1%)")
 
 
@@ -83,21 +77,6 @@ def _measure_bare(model: str, options: Mapping[str, Any], new_tokens: int, round
 def _prompt(length: int, vocabulary: int) -> list[int]:
     """The stand-in counts on from it. Other models can take it too."""
     return [token % vocabulary for token in Ring(Sizes.ring).run(FIRST, length)]
-
-
-@contextmanager
-def _server(model: str, options: Mapping[str, Any]) -> Iterator[tuple[str, psutil.Process]]:
-    environment = os.environ | {variable_name(name): str(value) for name, value in options.items()}
-    command = [sys.executable, "-m", "strata", "serve", model, "--port", "0"]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log, env=environment) as process:
-        try:
-            while not (ready := re.search(r"is ready at (\S+)", Path(log.name).read_text())):
-                if process.poll() is not None:
-                    raise click.ClickException(f"The server did not start:\n{Path(log.name).read_text()}")
-                time.sleep(POLL_SECONDS)
-            yield ready[1], psutil.Process(process.pid)
-        finally:
-            process.terminate()
 
 
 def _post(url: str, request: Mapping[str, Any]) -> requests.Response:

@@ -16,10 +16,10 @@ from typing import Any
 import click
 import requests
 
+from benchmarks.loopback import Server, serving
 from benchmarks.method import POLL_SECONDS, Ring
 from benchmarks.soak.client import LONGEST_TURN, Client
 from benchmarks.soak.growth import Holdings, grown, holdings, levels
-from benchmarks.soak.server import Server, serving
 from benchmarks.standin import Sizes
 from strata.cli.options import engine_options
 

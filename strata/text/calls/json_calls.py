@@ -21,9 +21,8 @@ class JsonTags(CallFormat):
 
     def call_grammar(self, tool: Tool, parameters: Schema) -> Node:
         head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
-        arguments = (
-            JSON_OBJECT if parameters == ANY_OBJECT else json_schema(parameters)
-        )  # a shared node is lowered once
+        # A node that several tools share is lowered once.
+        arguments = JSON_OBJECT if parameters == ANY_OBJECT else json_schema(parameters)
         return Sequence(Literal(head), arguments, Literal("}"))
 
 
