@@ -12,7 +12,7 @@ from strata.program.ops import Embed, Pass
 
 # What live caches are reported to hit on Qwen3.8-Flash-Next, by the share of the experts that they hold.
 SHARES, HIT_RATES = (0, 0.1, 0.36, 1), (0, 0.56, 0.86, 1)
-OP_SECONDS, HAND_OFF_SECONDS = 8e-6, 20e-6  # on an H100
+OP_SECONDS, HAND_OFF_SECONDS = 5e-6, 20e-6  # on an H100
 MATRIX_BYTES = 256 * 2**20
 
 
