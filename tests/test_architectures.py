@@ -123,7 +123,8 @@ def test_the_table_in_a_file_of_its_own(tmp_path, io):
     check("qwen4exp", path, device="cpu", ple_gguf=shutil.copy(FLAGSHIP, table), ple_io=io, prefill=7)
 
 
-def test_a_table_that_is_cut_short_fails_the_request(tmp_path):
+def test_a_table_that_is_cut_short_fails_the_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("strata.decode.guard.FileGuard.watch", lambda *_: None)  # it would notice before the read does
     table = tmp_path / "table.gguf"
     shutil.copyfile(FLAGSHIP, table)
     with Engine(FLAGSHIP, device="cpu", ple_gguf=table) as engine:
