@@ -1,6 +1,6 @@
 """Refuses a program that the kernels cannot take, before anything is loaded. Both sides have the same limits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from cpu_experts.kernels import ROW_MULTIPLE
 from strata._native.backend import MAX_GROUP, MAX_HEAD_SIZE, MAX_INDEX_WIDTH, MAX_STATE_SIZE
@@ -18,17 +18,18 @@ MAX_EXPERTS = 2**16  # a profile numbers them with 16 bits
 def check_program(program: Program, types: Collection[str]) -> None:
     matrices = [weight for weight in program.dense_weights() if len(weight.shape) > 1]
     matrices += [stack for op in program.all(Moe) for stack in op.experts.matrices]
+    usual = _file_of(matrices, "the model")
     for matrix in matrices + [op.table for op in program.all(NgramRows)]:
-        _check_matrix(matrix, types, _file_of(matrix, *matrices))
+        _check_matrix(matrix, types, _file_of([matrix], usual))
     for vector in (weight for weight in program.dense_weights() if len(weight.shape) == 1):
-        _check_type(vector, types, _file_of(vector, *matrices))
+        _check_type(vector, types, _file_of([vector], usual))
     for op in program.ops:
         for what, size, allowed in _sizes(op):
             if size not in allowed:
                 steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
                 layer = "" if op.layer is None else f"layer {op.layer} of "
                 raise StrataError(
-                    f"In {layer}{_file_of(*op.dense_weights, *matrices)}, {what} is {size}.\n"
+                    f"In {layer}{_file_of(op.dense_weights, usual)}, {what} is {size}.\n"
                     f"Strata's kernels take {allowed[0]} to {allowed[-1]}{steps}."
                 )
 
@@ -50,9 +51,9 @@ def _check_matrix(matrix: Tensor, types: Collection[str], file: str) -> None:
         )
 
 
-def _file_of(*tensors: Tensor) -> str:
+def _file_of(tensors: Iterable[Tensor], otherwise: str) -> str:
     """Of the first that has one. A tensor that was rearranged has none."""
-    return next((str(tensor.location.path) for tensor in tensors if tensor.location), "the model")
+    return next((str(tensor.location.path) for tensor in tensors if tensor.location), otherwise)
 
 
 def _sizes(op: Op) -> Iterator[tuple[str, int, range]]:
