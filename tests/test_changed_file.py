@@ -1,8 +1,10 @@
 """A model's file that changes while it is mapped gives a clear error or a new engine, and never a wrong reply."""
 
 import os
+import re
 import shutil
 from queue import SimpleQueue
+from subprocess import PIPE, Popen
 
 import openai
 import pytest
@@ -11,7 +13,7 @@ from strata import Engine, StrataError
 from strata.decode.events import Failed, Finished, Token
 from strata.decode.guard import EVENTS_PER_CHECK
 from strata.files.reader import ModelFile
-from tests.commands import ENDLESS, PATIENCE_S, endless_model, serving
+from tests.commands import ENDLESS, PATIENCE_S, STRATA, endless_model, serving
 from tests.support import TINY
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the client, on /v1/completions
@@ -97,3 +99,28 @@ def test_a_server_loads_the_changed_file_and_names_the_cause_to_those_it_fails(p
         server.wait_for_log("could not start again")
         path.write_bytes(original)
         assert logprobs() == pytest.approx(before)
+
+
+def test_another_command_names_the_cause_when_the_file_is_cut_short_in_a_reply(path):
+    command = [
+        *STRATA,
+        "run",
+        path,
+        "--device",
+        "cpu",
+        "--max-context",
+        str(2**19),
+        "-p",
+        "Hello",
+        "--temperature",
+        "0",
+    ]
+    with Popen(command, stdout=PIPE, stderr=PIPE) as process:
+        try:
+            assert process.stdout.read(1)
+            os.truncate(path, 0)
+            said = process.communicate(timeout=PATIENCE_S)[1].decode()
+        finally:
+            process.kill()
+    assert said.count("Error: ") == 1
+    assert (process.returncode, "cut short" in said) == (1, True) or re.search(CHANGED, said)  # if the guard was first

@@ -10,19 +10,28 @@ import click
 from strata.cli.compat import adapt_options, pack_flag
 from strata.options import Options, flag_name
 
+FILE_IS_GONE = (
+    b"\nError: SIGBUS, as happens when the model's file is overwritten or cut short while in use, or its disk fails.\n"
+    b"Start again. To replace a model that runs, write a new file and move it over the old one.\n"
+)
+
 
 def engine_options(command: Callable[..., None]) -> Callable[..., None]:
     """Adds a flag for each option. The command gets the given ones as keywords, ready for `Engine(model, **options)`.
 
-    They and the `STRATA_*` variables are checked first, so a bad one is refused before anything slow begins.
+    They and the `STRATA_*` variables are checked first, so a bad one is refused before anything slow begins. Such a
+    command maps a model's file, so it also gets a message for the loss of that.
     """
 
     @wraps(command)
     def checked(**arguments: Any) -> None:
+        from strata._native.bus_error import exit_on_bus_error
+
         values = {option.name: arguments.pop(option.name) for option in fields(Options)}
         given = {name: value for name, value in values.items() if value is not None}
         given = adapt_options(given, arguments.get("model") or "MODEL")
         Options.resolve(**given)
+        exit_on_bus_error(FILE_IS_GONE)
         command(**arguments, **given)
 
     for option in reversed(fields(Options)):
