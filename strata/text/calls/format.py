@@ -1,6 +1,8 @@
 """What a format of tool calls provides: a parser, and the grammar of what that parser reads."""
 
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import ClassVar
 
 from strata.errors import StrataError
@@ -12,6 +14,7 @@ from strata.text.tokenizer import Tokenizer
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 NO_PARAMETERS: Schema = {"type": "object", "properties": {}, "additionalProperties": False}
 ANY_OBJECT: Schema = {"type": "object"}
+KEPT_LISTS, LONGEST_KEPT = 4, 2**19  # of tools whose grammar is remembered; the characters of such a list
 
 
 class CallFormat(ABC):
@@ -33,8 +36,9 @@ class CallFormat(ABC):
     def read(self, scanner: Scanner) -> Step[None]:
         """What stands between the opening and the closing. Raises `Broken`, having closed the arguments."""
 
+    @staticmethod
     @abstractmethod
-    def call_grammar(self, tool: Tool, parameters: Schema) -> Node: ...
+    def call_grammar(tool: Tool, parameters: Schema) -> Node: ...
 
     def grammar(self, is_forced: bool) -> Node:
         """One call or more. It begins with the trigger, or else just after the text that stands for one."""
@@ -46,15 +50,36 @@ class CallFormat(ABC):
         return Sequence(call, Repeat(Sequence(Literal(separator), call))) if self.parallel else call
 
     def _any_call(self, is_forced: bool) -> Node:
-        return Choice(*(self._call_of(tool, is_forced) for tool in self.tools.values()))
+        """An agent sends the same tools in every turn, and they can take longer to compile than the turn to read."""
+        tools = list(self.tools.values())
+        spelling = repr([(tool.name, tool.parameters, tool.strict) for tool in tools])
+        calls = _Calls(type(self), is_forced, spelling, tools)
+        return _remembered(calls) if len(spelling) <= LONGEST_KEPT else calls.grammar()
 
-    def _call_of(self, tool: Tool, is_forced: bool) -> Node:
+
+@dataclass(frozen=True)
+class _Calls:
+    """All that the grammar of a call to one of these tools depends on."""
+
+    form: type[CallFormat]
+    is_forced: bool
+    spelling: str  # unlike the schemas, it tells 1 from true, and one order of properties from another
+    tools: list[Tool] = field(compare=False)
+
+    def grammar(self) -> Node:
+        return Choice(*map(self._call_of, self.tools))
+
+    def _call_of(self, tool: Tool) -> Node:
         """A schema also fixes the order of the arguments, so a tool that is not strict is held to it only if forced."""
-        if not (tool.strict or is_forced):
-            return self.call_grammar(tool, ANY_OBJECT)
+        call = self.form.call_grammar
+        if not (tool.strict or self.is_forced):
+            return call(tool, ANY_OBJECT)
         try:
-            return self.call_grammar(tool, NO_PARAMETERS if tool.parameters is None else ANY_OBJECT | tool.parameters)
+            return call(tool, NO_PARAMETERS if tool.parameters is None else ANY_OBJECT | tool.parameters)
         except StrataError as error:
             if tool.strict:
                 raise StrataError(f"The tool {tool.name} cannot be strict. {error}") from None
-            return self.call_grammar(tool, ANY_OBJECT)
+            return call(tool, ANY_OBJECT)
+
+
+_remembered = lru_cache(KEPT_LISTS)(_Calls.grammar)

@@ -19,7 +19,8 @@ class JsonTags(CallFormat):
     def read(self, scanner: Scanner) -> Step[None]:
         yield from _read_call(scanner)
 
-    def call_grammar(self, tool: Tool, parameters: Schema) -> Node:
+    @staticmethod
+    def call_grammar(tool: Tool, parameters: Schema) -> Node:
         head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
         # A node that several tools share is lowered once.
         arguments = JSON_OBJECT if parameters == ANY_OBJECT else json_schema(parameters)

@@ -55,7 +55,8 @@ class XmlTags(CallFormat):
             raise Broken
         write("}")
 
-    def call_grammar(self, tool: Tool, parameters: Schema) -> Node:
+    @staticmethod
+    def call_grammar(tool: Tool, parameters: Schema) -> Node:
         """The parameters come in the schema's order."""
         if tool.strict:
             json_schema(parameters)  # which refuses what it cannot enforce
