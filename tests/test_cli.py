@@ -74,6 +74,7 @@ def test_help_lists_the_commands_without_importing_what_is_slow():
     result = strata("--help", env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert result.returncode == 0 and all(f"  {name} " in result.stdout for name in COMMANDS)
+    assert "...\n" not in result.stdout.partition("Commands:")[2]  # no description is cut short
     assert "click" in imported and not imported & {"numpy", "sanic", "rich", "requests", "strata.engine"}
 
 

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from strata.cli.inputs import OutputFile
-from strata.cli.options import engine_options
+from strata.cli.options import engine_options, number
 from strata.errors import StrataError
 from strata.options import Options, flag_name
 
@@ -22,20 +22,20 @@ FOR_TYPES = {"matrix_mib", "device", "cpu_isa", "pool_workers", "host_core", "no
 
 @click.command()
 @click.argument("model", required=False)
-@click.option("--prompt-tokens", type=click.IntRange(min=1), default=512, show_default=True, metavar="N")
-@click.option("--new-tokens", type=click.IntRange(min=2), default=128, show_default=True, metavar="N")
-@click.option("--runs", type=click.IntRange(min=1), default=3, show_default=True, metavar="N")
+@number("--prompt-tokens", type=click.IntRange(min=1), default=512, help="Random ids to read.")
+@number("--new-tokens", type=click.IntRange(min=2), default=128, help="Tokens to decode after them.")
+@number("--runs", type=click.IntRange(min=1), default=3, help="The report has their median.")
 @click.option(
     "--timeline",
     type=OutputFile(),
     help="Also write what ran when, in a prompt's chunk and in a token, for ui.perfetto.dev.",
 )
 @click.option("--types", is_flag=True, help="Time each quant type on each side, with no model.")
-@click.option("--matrix-mib", type=click.IntRange(1, 4000), default=512, show_default=True, help="For --types.")
+@number("--matrix-mib", type=click.IntRange(1, 4000), default=512, help="The size of each matrix, for --types.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @engine_options
 def bench(model: str | None, types: bool, as_json: bool, **arguments: Any) -> None:
-    """Measure the speed of prompts and replies, and show where a token's time goes."""
+    """Measure prompts and replies, and show where a token's time goes."""
     if types == (model is not None):
         raise StrataError("There is nothing to measure, or two things.\nGive either a MODEL or --types.")
     context, wanted = click.get_current_context(), FOR_TYPES if types else arguments.keys() - {"matrix_mib"}

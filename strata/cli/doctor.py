@@ -9,7 +9,7 @@ from strata.options import Options
 @click.command()
 @click.option("--device", metavar="NAME", help="Test only this one: cpu, cuda[:N], sycl[:N] or sycl:cpu.")
 def doctor(device: str | None) -> None:
-    """Check this machine and its GPUs, and print a report that is fit for a bug report."""
+    """Check this machine and its GPUs, in a form fit for a bug report."""
     from strata.doctor.checkup import check_up
     from strata.doctor.report import verdict
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import fields
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import click
@@ -14,6 +14,7 @@ FILE_IS_GONE = (
     b"\nError: SIGBUS, as happens when the model's file is overwritten or cut short while in use, or its disk fails.\n"
     b"Start again. To replace a model that runs, write a new file and move it over the old one.\n"
 )
+number = partial(click.option, show_default=True, metavar="N")
 
 
 def engine_options(command: Callable[..., None]) -> Callable[..., None]:

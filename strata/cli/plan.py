@@ -16,7 +16,10 @@ from strata.options import Options
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @engine_options
 def plan(model: str, as_json: bool, **given: Any) -> None:
-    """Show where every byte would go, and the speed to expect, without loading the model."""
+    """Show where every byte would go, and the speed to expect.
+
+    The model is not loaded.
+    """
     facts = _facts(model, Options.resolve(**given))
     click.echo(json.dumps(facts) if as_json else _in_words(facts))
 

@@ -1,16 +1,13 @@
 """`strata serve`."""
 
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import click
 
 from serve.settings import Settings
 from strata.cli.inputs import typed_text
-from strata.cli.options import engine_options
-
-number = partial(click.option, show_default=True, metavar="N")
+from strata.cli.options import engine_options, number
 
 
 @click.command()
@@ -27,7 +24,7 @@ number = partial(click.option, show_default=True, metavar="N")
 @number("--drain-s", type=click.IntRange(0, 10**6), default=Settings.drain_s, help="For requests to end after SIGTERM.")
 @engine_options
 def serve(model: str, **options: Any) -> None:
-    """Answer OpenAI's and Anthropic's APIs over HTTP, and serve a chat page."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     from serve.errors import EngineCrash
     from serve.server import run_server
 
