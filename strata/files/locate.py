@@ -138,8 +138,8 @@ def _pull_model(name: HubName, donor: Shard | None) -> Path:
         check_quant(choice)
         _download_checkpoint(repository, folder)
     out = store.converted_repository(name.repository, quant)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    write_gguf(folder, out, quant)
+    with writing(out):
+        write_gguf(folder, out, quant)
     return out
 
 
