@@ -4,6 +4,12 @@ from kernels_gpu.drivers.segment cimport FAILED, FINISHED, RUNNING, Progress, en
 
 import logging
 
+
+cdef extern from * nogil:
+    enum:
+        RELAXED "__ATOMIC_RELAXED"
+    void store "__atomic_store_n"(int* word, int value, int order)
+
 MARKS = MAX_MARKS
 
 
@@ -79,7 +85,7 @@ cdef class CudaLink(Link):
 
     cdef bint succeeded(self, int code) noexcept nogil:
         if code:
-            self.error = code
+            store(&self.error, code, RELAXED)  # several threads may fail at once
         return not code
 
     cdef bint send(self, size_t target, size_t source, size_t size, int mark) noexcept nogil:
