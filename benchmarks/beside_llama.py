@@ -10,6 +10,8 @@ from statistics import median
 
 import click
 
+from benchmarks.loopback import serving
+
 Speeds = tuple[float, float]  # tokens a second: prefill, decode
 STRATA = [sys.executable, "-m", "strata"]
 
@@ -36,13 +38,9 @@ def time_llama(llama_bench: Path, model: Path, threads: int, prompt: int, new: i
 
 
 def time_until_ready(model: Path) -> float:
-    command, began = [*STRATA, "serve", str(model), "--device", "cpu", "--port", "0"], time.perf_counter()
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        if not any("is ready at" in line for line in server.stderr or ()):
-            raise click.ClickException(f"strata serve refuses {model}")
-        seconds = time.perf_counter() - began
-        server.terminate()
-    return seconds
+    began = time.perf_counter()
+    with serving(str(model), {"device": "cpu"}):
+        return time.perf_counter() - began
 
 
 @click.command(help=__doc__)
