@@ -22,16 +22,18 @@ from benchmarks.soak.client import LONGEST_TURN, Client
 from benchmarks.soak.growth import Holdings, grown, holdings, levels
 from benchmarks.standin import Sizes
 from strata.cli.options import engine_options
+from strata.options import Options
 
 # Small, so that the pool and the cache are full early and stay so, and a frozen engine is soon noticed.
-DEFAULTS = {"max_context": 1024, "conversation_cache_mib": 512, "watchdog_s": 10}
+DEFAULTS = {"max_context": 1024, "conversation_cache_mib": 512, "conversation_cache_slots": 16, "watchdog_s": 10}
 KILLS = signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP
 SLACK_MIB = {"server": 4, "engine": 32}  # what the allocator may keep or give back
 
 
 class Soak:
-    def __init__(self, server: Server, clients: Sequence[Client], patience: float, seed: int) -> None:
-        self._server, self._clients, self._patience = server, clients, patience
+    def __init__(self, server: Server, clients: Sequence[Client], kept: int, patience: float, seed: int) -> None:
+        """`kept` is the number of conversations that the engine's cache holds."""
+        self._server, self._clients, self._kept, self._patience = server, clients, kept, patience
         self._random, self._signals, self.kills = Random(seed), cycle(KILLS), 0
 
     @property
@@ -39,7 +41,7 @@ class Soak:
         return sum((client.counts for client in self._clients), Counter())
 
     def play_round(self, seconds: float, with_kill: bool) -> None:
-        """Afterwards the server is idle, and has no connections."""
+        """Afterwards the server is idle, has no connections, and has the same conversations as after any round."""
         deadline = time.monotonic() + seconds
         with ThreadPoolExecutor(len(self._clients)) as threads:
             working = [threads.submit(client.work_until, deadline) for client in self._clients]
@@ -49,6 +51,8 @@ class Soak:
                 self.kills += 1
         for work in working:
             work.result()
+        self._server.wait_for("an idle engine", self._is_idle, self._patience)
+        self._clients[0].settle(self._kept)
         self._server.wait_for("an idle engine", self._is_idle, self._patience)
         time.sleep(POLL_SECONDS)  # for the server to close the connection that asked
         if "Traceback" in (log := self._server.log.read_text()):
@@ -74,11 +78,12 @@ class Soak:
 def main(
     model: str, ring: int, minutes: float, rounds: int, clients: int, patience: float, seed: int, **options: Any
 ) -> None:
-    with serving(model, DEFAULTS | options) as server:
+    options = DEFAULTS | options
+    with serving(model, options) as server:
         if (context := server.status()["engine"]["max_context"]) < 4 * LONGEST_TURN:
             raise click.UsageError(f"The context is too short. Give a --max-context of {4 * LONGEST_TURN} or more.")
         crowd = [Client(server.url, Ring(ring), context, patience, seed * clients + n) for n in range(clients)]
-        soak = Soak(server, crowd, patience, seed)
+        soak = Soak(server, crowd, Options.resolve(**options).conversation_cache_slots or 0, patience, seed)
         samples: dict[str, list[Holdings]] = {"server": [], "engine": []}
         began, calm = time.monotonic(), range(rounds // 5, rounds - rounds // 5)
         for number in range(rounds):

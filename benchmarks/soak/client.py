@@ -86,6 +86,12 @@ class Client:
                 list(islice(self._events(response), self._random.randrange(4)))
         self.counts["disconnects"] += 1
 
+    def settle(self, conversations: int) -> None:
+        """Brings the engine to a state that does not depend on the traffic before, so that two can be compared."""
+        self.chat()  # the first starts the template's process
+        for token in self._ring.run(FIRST, conversations):
+            self._complete([token], 1)  # crowds out a kept conversation, with its checkpoints
+
     def _complete(self, prompt: list[int], limit: int) -> list[int]:
         expected = self._ring.run(prompt[-1] + 1, min(limit, self._context - len(prompt)))
         check_counting(self._ask(COMPLETIONS, prompt, limit), expected)
