@@ -41,12 +41,12 @@ def card(tmp_path_factory):
 @contextmanager
 def shelf_on(card, source, refusal=0):
     with ExitStack() as cleanup:
+        descriptor = cleanup.enter_context(TINY.open("rb")).fileno() if source == "file" else -1
         assert card.start(refusal) == 0
         cleanup.callback(card.stop)
         link, ring = CudaLink(card, 0, 0, 0, range(MARKS)), np.zeros((THREADS, CELL_BYTES), np.uint8)
         movers = Movers(link, THREADS, ring, capacity=1000, patience=60)
         cleanup.callback(movers.close)
-        descriptor = cleanup.enter_context(TINY.open("rb")).fileno() if source == "file" else -1
         layer = expert_layer(load_kernels("portable"), EXPERTS.matrices)
         locked = SLOTS.ctypes.data if source == "locked" else 0
         yield Shelf(layer, EXPERTS.matrices, [descriptor] * 3, movers, locked, None)
