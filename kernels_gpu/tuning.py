@@ -11,6 +11,7 @@ from functools import partial
 from kernels_gpu.sources.lib.tiles import (
     AttentionTile,
     DeltaNetTile,
+    DeltaScanTile,
     FloatAttentionTile,
     GemmTile,
     GemvTile,
@@ -30,7 +31,6 @@ class Tuning:
     matmul_tiles: Mapping[str, MatmulTile]
     combine_threads: int
     attention: AttentionTile
-    delta_net: DeltaNetTile
 
     @property
     def task_size(self) -> int:
@@ -56,28 +56,31 @@ NVIDIA_DECODE = Tuning(
     },
     combine_threads=1024,
     attention=AttentionTile(threads=256, keys_per_quad=2, head_sets=1),
-    delta_net=DeltaNetTile(conv_tokens=2, state_rows=4),
 )
 
 _four_warps = partial(GemmTile, inputs=64, threads=128, min_blocks_per_sm=4)
 # This one is for the types that need more registers.
 _eight_warps = partial(GemmTile, rows=128, inputs=64, threads=256, warp_rows=32)
+_bfloats = partial(_four_warps, rows=128, warp_rows=64, has_bfloats=True, avoids_tf32=True, min_blocks_per_sm=3)
 
 NVIDIA_PREFILL = Tuning(
     matmul_tiles={
         "matmul": _four_warps(rows=128, warp_rows=64),
         "matmul_float": _four_warps(rows=64, warp_rows=32),
+        "matmul_BF16": _bfloats(),
+        "hyper_mix_product": _bfloats(segments=4),
         "matmul_Q2_K": _eight_warps(),
         "gate_up": _four_warps(rows=128, warp_rows=32, segments=2),
         "gate_up_float": _eight_warps(segments=2),
+        "gate_up_BF16": _bfloats(segments=2),
         "gate_up_Q2_K": _eight_warps(segments=2),
         "down": _four_warps(rows=128, warp_rows=32),
         "down_float": _eight_warps(),
+        "down_BF16": _bfloats(),
         "down_Q2_K": _eight_warps(),
     },
     combine_threads=256,
     attention=AttentionTile(threads=128, keys_per_quad=4, head_sets=3),
-    delta_net=DeltaNetTile(conv_tokens=16, state_rows=4),
 )
 
 WITHOUT_TF32 = "_without_tf32"  # ends the name of a variant that a GeForce loads in place of the plain one
@@ -89,7 +92,7 @@ class Generation:
 
     instructions: int  # the compute capability whose instructions they get
     shared_kib: int  # the most shared memory of a multiprocessor
-    has_slow_tf32: bool = False  # a GeForce multiplies TF32 no faster than float32, and bfloat16 twice as fast
+    has_slow_tf32: bool = False  # a GeForce multiplies TF32 no faster than float32
 
     def groups_that_fit(self, shared_bytes: int) -> int:
         """Returns how many work-groups a multiprocessor has shared memory for. From 8.0 on, CUDA adds 1 KiB to each."""
@@ -121,7 +124,6 @@ INTEL_DECODE = Tuning(
     },
     combine_threads=512,
     attention=AttentionTile(threads=64, keys_per_quad=1, head_sets=1),
-    delta_net=DeltaNetTile(conv_tokens=1, state_rows=1),
 )
 
 INTEL_PREFILL = Tuning(
@@ -133,7 +135,6 @@ INTEL_PREFILL = Tuning(
     },
     combine_threads=256,
     attention=AttentionTile(threads=256, keys_per_quad=1, head_sets=1),
-    delta_net=DeltaNetTile(conv_tokens=2, state_rows=2),
 )
 
 TUNINGS = {  # by target, and then by phase
@@ -142,6 +143,15 @@ TUNINGS = {  # by target, and then by phase
 }
 
 TENSOR_CORE_TARGET = "ptx"
+
+DELTA_NET_TILES = {  # by target
+    "ptx": DeltaNetTile(conv_tokens=2, state_rows=4),
+    "spv": DeltaNetTile(conv_tokens=1, state_rows=1),
+}
+DELTA_SCAN_TILES = {
+    "ptx": DeltaScanTile(state_rows=16, sub_group_rows=2, tokens=8),
+    "spv": DeltaScanTile(state_rows=32, sub_group_rows=2, tokens=8),
+}
 
 # By target. So many threads go through a stream of 2,560 entries in two steps. Neither shape has been timed.
 HYPER_WRITE_TILES = {

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import struct
 import subprocess
 import tempfile
@@ -100,8 +101,15 @@ def _load_widths(instructions: list[str]) -> tuple[int, ...]:
 
 def _run(command: list[str], folder: str, settings: dict[str, str]) -> tuple[str, str]:
     """Returns the command's error, which is empty if it succeeded, and its output."""
+    command = [os.path.abspath(shutil.which(command[0]) or command[0]), *command[1:]]  # It runs in another folder.
     process = subprocess.run(
-        command, cwd=folder, env=os.environ | settings, stdout=PIPE, stderr=STDOUT, text=True, timeout=300
+        command,
+        cwd=folder,
+        env=os.environ | settings,
+        stdout=PIPE,
+        stderr=STDOUT,
+        text=True,
+        timeout=300,
     )
     if process.returncode == 0:
         return "", process.stdout

@@ -2,9 +2,8 @@
 
 Only the recurrence must go token by token. The convolution, the gates and the norms take a tile of tokens at a time.
 
-A head saves its matrix, then for each channel its last inputs and those of the drafts, and then a tail with the drafts'
-gates. Drafts leave the saved matrix as it is. Those that the next window's position shows to be accepted are replayed
-before that window's rows.
+Drafts leave the saved matrix as it is. Those that the next window's position shows to be accepted are replayed before
+that window's rows.
 """
 
 from collections.abc import Iterator
@@ -17,69 +16,58 @@ from kernels_gpu.language import (
     barrier,
     cast,
     device,
-    exp,
     fma,
     group_id,
     load4,
     local_array,
     prefetch,
     registers,
-    rsqrt,
     shuffle,
     shuffle_xor,
-    store4,
     thread_id,
     to_int64,
     uniform,
     unroll,
 )
-from kernels_gpu.sources.lib.arithmetic import sigmoid, silu, softplus
-from kernels_gpu.sources.lib.operand import Operand, store_operand
-from kernels_gpu.sources.lib.reductions import lane_id, quad_reduce_scatter, sub_group_id, sub_group_sum
+from kernels_gpu.sources.lib.arithmetic import sigmoid, silu
+from kernels_gpu.sources.lib.delta_head import (
+    CHANNEL_FLOATS,
+    CONV_HISTORY,
+    DRAFT_BETAS,
+    DRAFT_DECAYS,
+    KEYS_PER_LANE,
+    MAX_HEAD_SIZE,
+    NUM_COMMITTED,
+    NUM_PARTS,
+    THREADS_PER_TOKEN,
+    K,
+    Layer,
+    Q,
+    V,
+    copy_state,
+    decay_of,
+    load_lane_keys,
+    output_gates,
+    saved_state,
+    saved_tail,
+    source_head,
+    store_lane_keys,
+    store_output,
+    unit_factor,
+)
+from kernels_gpu.sources.lib.operand import Operand
+from kernels_gpu.sources.lib.reductions import lane_id, quad_reduce_scatter, sub_group_id
 from kernels_gpu.sources.lib.rows import Strided, row_field
 from kernels_gpu.sources.lib.tiles import DeltaNetTile
 from kernels_gpu.sources.registry import Specialization, specialized_kernel
-from kernels_gpu.tuning import TUNINGS
-from kernels_gpu.window import CONV_TAPS, MAX_DRAFTS, NUM_DRAFTS, NUM_RUNS, POSITION, ROWS_AFTER, RUN_START, SEQUENCE
+from kernels_gpu.tuning import DELTA_NET_TILES
+from kernels_gpu.window import CONV_TAPS, MAX_DRAFTS, NUM_DRAFTS, NUM_RUNS, POSITION, ROWS_AFTER, RUN_START
 
-MAX_HEAD_SIZE = 128  # smaller heads are padded with zeros
 STATE_ROWS = 4  # of the state matrix [value, key], for each sub-group
-KEYS_PER_LANE = MAX_HEAD_SIZE // SUB_GROUP_SIZE
 THREADS = MAX_HEAD_SIZE // STATE_ROWS * SUB_GROUP_SIZE
-THREADS_PER_TOKEN = 2 * SUB_GROUP_SIZE  # one sub-group normalizes a token's q, and another its k
-TILE_TOKENS = THREADS // THREADS_PER_TOKEN
-assert 2 * MAX_DRAFTS + 1 <= TILE_TOKENS  # so that a run with drafts is one tile
-
-# The parts of a token, after the convolution.
-Q = 0
-K = 1
-V = 2
-NUM_PARTS = 3
+TILE_TOKENS = THREADS // THREADS_PER_TOKEN  # Of a token's threads, one sub-group normalizes its q, and one its k.
 TOKEN_FLOATS = NUM_PARTS * MAX_HEAD_SIZE
-
-CONV_HISTORY = CONV_TAPS - 1  # a channel's saved inputs, which those of the drafts follow
-CHANNEL_FLOATS = CONV_HISTORY + MAX_DRAFTS
-
-# The tail of a head's saved state.
-DRAFT_DECAYS = 0
-DRAFT_BETAS = MAX_DRAFTS
-NUM_COMMITTED = 2 * MAX_DRAFTS  # an int: the positions that the saved matrix includes
-TAIL_FLOATS = 16
-
-
-class Layer(Record):
-    """The shape and the weights of a layer."""
-
-    num_heads: int
-    num_key_heads: int
-    heads_in_a_row: int  # value head j takes its q and k from key head j // heads_in_a_row % num_key_heads
-    head_size: int
-    conv_taps: Floats
-    decays: Floats  # by head: the state shrinks by exp(decay * softplus(alpha + bias))
-    biases: Floats
-    norm: Floats
-    epsilon: float
-    has_silu_gate: int  # the output gate is a SiLU, and not a sigmoid
+assert 2 * MAX_DRAFTS + 1 <= TILE_TOKENS  # so that a run with drafts is one tile
 
 
 class Tokens(Record):
@@ -101,17 +89,16 @@ class Staged(Record):
     outputs: Floats  # [tokens, MAX_HEAD_SIZE]
 
 
-def _for_each_phase(target: str) -> Iterator[Specialization]:
-    for phase, tuning in TUNINGS[target].items():
-        yield Specialization(phase, THREADS, {"tile": tuning.delta_net})
+def _for_the_target(target: str) -> Iterator[Specialization]:
+    yield Specialization("", THREADS, {"tile": DELTA_NET_TILES[target]})
 
 
-@specialized_kernel(_for_each_phase)
+@specialized_kernel(_for_the_target)
 def delta_net(
     qkv: Strided, gate: Strided, beta: Strided, alpha: Strided, window: Ints, layer: Layer, states: Floats,
-    out: Operand, *, tile: DeltaNetTile,
+    max_rows: int, out: Operand, *, tile: DeltaNetTile,
 ) -> None:  # fmt: skip
-    """Runs the layer on each run of the window, and writes its result as an operand. Grid: heads, by runs."""
+    """Runs the layer on up to `max_rows` of each run, and writes its result as an operand. Grid: heads, by runs."""
     staged = Staged(
         qkv=local_array(Floats, TILE_TOKENS * TOKEN_FLOATS),
         decays=local_array(Floats, TILE_TOKENS),
@@ -123,16 +110,14 @@ def delta_net(
     if run >= window[NUM_RUNS]:
         return
     run_start = row_field(window, run, RUN_START)
-    run_end = run_start + row_field(window, run_start, ROWS_AFTER) + 1
+    run_end = run_start + min(max_rows, row_field(window, run_start, ROWS_AFTER) + 1)
     first_draft = run_end - row_field(window, run_start, NUM_DRAFTS)
     position = row_field(window, run_start, POSITION)
     origin = run_start - position  # the row that position 0 would have
 
     size = layer.head_size
-    before_tail = size * (size + NUM_PARTS * CHANNEL_FLOATS)
-    state_index = row_field(window, run_start, SEQUENCE) * layer.num_heads + head
-    saved = states + to_int64(state_index) * (before_tail + TAIL_FLOATS)
-    tail = saved + before_tail
+    saved = saved_state(states, layer, window, run_start, head)
+    tail = saved_tail(saved, layer)
     num_accepted = min(max(position - cast(Ints, tail)[NUM_COMMITTED], 0), min(position, MAX_DRAFTS))
     state = registers(Floats, tile.state_rows * KEYS_PER_LANE)
     if tile.state_rows == STATE_ROWS and position > 0:
@@ -146,8 +131,8 @@ def delta_net(
             num_committed=min(TILE_TOKENS, first_draft - first_row),
             starts_sequence=first_row == origin,
         )
-        gate_row = min(max(first_row + own_token(), run_start), run_end - 1)
-        gates = gate.data + (to_int64(gate_row) * gate.stride + (head * size + min(output_element(), size - 4)))
+        row = min(max(first_row + own_token(), run_start), run_end - 1)
+        gates = output_gates(gate, layer, row, head)
         prefetch(gates)
         if thread_id() < TOKEN_FLOATS:
             stage_channel(staged, tokens, qkv, layer, head, saved + size * size, tile=tile)
@@ -155,58 +140,19 @@ def delta_net(
             stage_gates(staged, tokens, alpha, beta, layer, head, tail)
         barrier()
         save_tail(tail, staged, tokens, first_draft - origin)
-        normalize_q_and_k(staged, size, layer.epsilon)
+        normalize_q_and_k(staged, layer)
         barrier()
         is_last_commit = first_row + tokens.num_committed == first_draft
         run_recurrence(state, staged, tokens, saved, size, is_last_commit, rows=tile.state_rows)
         barrier()
-        store_outputs(out, staged, tokens, gates, layer, head)
+        output = staged.outputs + own_token() * MAX_HEAD_SIZE
+        store_output(out, output, gates, layer, row, head, row == first_row + own_token())
 
 
 @device
 def own_token() -> int:
     """Returns the token of a tile that this thread normalizes, and whose output it writes."""
     return uniform(thread_id() // THREADS_PER_TOKEN)
-
-
-@device
-def output_element() -> int:
-    """Returns the first of the four elements that this thread has of its token's output."""
-    return thread_id() % THREADS_PER_TOKEN * 4
-
-
-@device
-def lane_key(half: int) -> int:
-    """A lane has two runs of four elements of a key or a state row. Returns the start of one."""
-    return 4 * (half * SUB_GROUP_SIZE + lane_id())
-
-
-@device
-def load_lane_keys(elements: Floats, vector: Floats) -> None:
-    for half in unroll(2):
-        load4(elements + 4 * half, vector + lane_key(half))
-
-
-@device
-def sum_of_squares(elements: Floats) -> float:
-    """A sub-group computes this together, from what `load_lane_keys` has given it."""
-    total = 0.0
-    for i in unroll(KEYS_PER_LANE):
-        total = fma(elements[i], elements[i], total)
-    return sub_group_sum(total)
-
-
-@device
-def copy_state(state: Floats, saved: Floats, size: int, first_row: int, *, rows: int, is_saving: bool) -> None:
-    """Copies some rows of the state matrix between this sub-group's registers and device memory."""
-    for half in unroll(2):
-        key = lane_key(half)
-        if first_row < size and key < size:
-            for row in unroll(rows):
-                if is_saving:
-                    store4(saved + ((first_row + row) * size + key), state + row * KEYS_PER_LANE + 4 * half)
-                else:
-                    load4(state + row * KEYS_PER_LANE + 4 * half, saved + ((first_row + row) * size + key))
 
 
 @device
@@ -221,8 +167,7 @@ def stage_channel(
         if tokens.starts_sequence:
             for tap in unroll(CONV_HISTORY):
                 history[tap] = 0.0
-        source_head = head if part == V else head // layer.heads_in_a_row % layer.num_key_heads
-        channel = (part * layer.num_key_heads + source_head) * layer.head_size + element
+        channel = (part * layer.num_key_heads + source_head(layer, part, head)) * layer.head_size + element
         inputs = Strided(qkv.data + to_int64(tokens.first_row) * qkv.stride + channel, qkv.stride)
         taps = layer.conv_taps + CONV_TAPS * channel
         convolve(staged.qkv + thread_id(), inputs, history, tokens, taps, tokens_per_load=tile.conv_tokens)
@@ -278,8 +223,7 @@ def stage_gates(
         staged.betas[token] = tail[DRAFT_BETAS + token]
     elif token < tokens.count:
         row = tokens.first_row + token
-        rate = softplus(alpha.data[row * alpha.stride + head] + layer.biases[head])
-        staged.decays[token] = exp(layer.decays[head] * rate)
+        staged.decays[token] = decay_of(alpha, layer, row, head)
         staged.betas[token] = sigmoid(beta.data[row * beta.stride + head])
 
 
@@ -294,18 +238,12 @@ def save_tail(tail: Floats, staged: Staged, tokens: Tokens, committed_positions:
 
 
 @device
-def normalize_q_and_k(staged: Staged, size: int, epsilon: float) -> None:
-    """Gives each k the length 1, and each q the length 1 / sqrt(size)."""
+def normalize_q_and_k(staged: Staged, layer: Layer) -> None:
     part = uniform(sub_group_id()) % 2
     vector = staged.qkv + own_token() * TOKEN_FLOATS + part * MAX_HEAD_SIZE
-    length = rsqrt(float(size if part == Q else 1))
     elements = registers(Floats, KEYS_PER_LANE)
     load_lane_keys(elements, vector)
-    factor = length * rsqrt(sum_of_squares(elements) + epsilon)
-    for half in unroll(2):
-        for i in unroll(4):
-            elements[4 * half + i] *= factor
-        store4(vector + lane_key(half), elements + 4 * half)
+    store_lane_keys(vector, elements, unit_factor(elements, part, layer))
 
 
 @device
@@ -371,22 +309,3 @@ def read_state(state: Floats, elements: Floats, vector: Floats, *, rows: int) ->
     total = quad_reduce_scatter(dots)
     total += shuffle_xor(total, 4)
     return total + shuffle_xor(total, 8)
-
-
-@device
-def store_outputs(out: Operand, staged: Staged, tokens: Tokens, gates: Floats, layer: Layer, head: int) -> None:
-    """Applies the RMS norm and the output gate. `gates` points to this thread's four."""
-    token = own_token()
-    element = output_element()
-    output = staged.outputs + token * MAX_HEAD_SIZE
-    elements = registers(Floats, KEYS_PER_LANE)
-    load_lane_keys(elements, output)
-    inverse_rms = rsqrt(sum_of_squares(elements) / float(layer.head_size) + layer.epsilon)
-    values = registers(Floats, 4)
-    for i in unroll(4):
-        values[i] = output[element + i] * inverse_rms * layer.norm[min(element, layer.head_size - 4) + i]
-        values[i] *= sigmoid(gates[i]) * (gates[i] if layer.has_silu_gate else 1.0)
-    is_valid = (token >= tokens.num_replayed) & (token < tokens.count) & (element < layer.head_size)
-    store_operand(
-        out, ((tokens.first_row + token) * layer.num_heads + head) * layer.head_size + element, values, is_valid
-    )

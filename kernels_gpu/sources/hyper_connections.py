@@ -3,6 +3,8 @@
 `combine` or `fused_hyper_write` writes the layer's result back.
 """
 
+from collections.abc import Iterable
+
 from kernels_gpu.language import (
     Floats,
     Ints,
@@ -16,9 +18,11 @@ from kernels_gpu.language import (
     load4,
     local_array,
     null_pointer,
+    prefetch,
     registers,
     store4,
     thread_id,
+    to_int64,
     unroll,
 )
 from kernels_gpu.sources.lib.arithmetic import ceil_div, sigmoid, silu
@@ -28,11 +32,13 @@ from kernels_gpu.sources.lib.product import for_each_type, multiply_tile
 from kernels_gpu.sources.lib.rows import ROW_THREADS, Strided, load_count
 from kernels_gpu.sources.lib.tiles import MatmulTile
 from kernels_gpu.sources.quants import QuantType
-from kernels_gpu.sources.registry import kernel, specialized_kernel
+from kernels_gpu.sources.registry import Specialization, kernel, specialized_kernel
+from kernels_gpu.tuning import TENSOR_CORE_TARGET
 
 # The fused kernel takes what a hyper-connection usually has. Anything else costs two more launches.
 FUSED_TYPES = ("F32", "F16", "BF16", "Q8_0")
 MAX_FUSED_RANK = 512
+PRODUCT_TYPE = "BF16"  # the one that `hyper_mix_product` takes
 MAX_TERMS = 4  # of a result of `fused_hyper_write`, which has one for each stream. They are one load
 BLOCK_THREADS = QUANT_BLOCK // 4
 
@@ -60,6 +66,52 @@ def hyper_mix(
         if is_present(host_copy):
             store4(host_copy + index, mean)
     store_operand(out, index, mean, is_valid)
+
+
+def _on_tensor_cores(target: str) -> Iterable[Specialization]:
+    types = [PRODUCT_TYPE] if target == TENSOR_CORE_TARGET else []
+    return for_each_type("hyper_mix_product", ["prefill"], types, twin_types=[PRODUCT_TYPE])(target)
+
+
+@specialized_kernel(_on_tensor_cores)
+def hyper_mix_product(
+    matrix: Matrix, x: Inputs, streams: Floats, num_streams: int, width: int, num_rows: Ints,
+    out: Operand, host_copy: Floats, *, quant: QuantType, tile: MatmulTile,
+) -> None:  # fmt: skip
+    """Does `hyper_mix` with gates = matrix · x, for prefill, so that the gates never go to device memory.
+
+    A tile has a segment of QUANT_BLOCK columns for each stream. Grid: blocks of columns, by tiles of inputs.
+    """
+    gates = local_array(Floats, tile.local_floats)
+    first_column = group_id() % (width // QUANT_BLOCK) * QUANT_BLOCK
+    first_row = group_id() // (width // QUANT_BLOCK) * tile.inputs
+    num_inputs = min(tile.inputs, load_count(num_rows) - first_row)
+    if num_inputs <= 0:
+        return
+    for line in range(thread_id(), num_inputs * num_streams, tile.threads):
+        prefetch(streams + to_int64(first_row * num_streams + line) * width + first_column)
+    multiply_tile(
+        gates, matrix, TileRows(first=first_column, segment_gap=width - QUANT_BLOCK),
+        Inputs(x.words + first_row * matrix.columns, x.scales),
+        TileInputs(count=num_inputs, pairs=null_pointer(Ints), pairs_per_row=1), 0,
+        quant=quant, tile=tile, is_gathered=False,
+    )  # fmt: skip
+
+    in_block = thread_id() % BLOCK_THREADS * 4
+    for first_input in range(0, num_inputs, tile.threads // BLOCK_THREADS):
+        own_input = first_input + thread_id() // BLOCK_THREADS
+        tile_input = min(own_input, num_inputs - 1)
+        index = (first_row + tile_input) * width + first_column + in_block
+        values = registers(Floats, 4 * tile.segments)
+        for segment in unroll(tile.segments):
+            if segment < num_streams:
+                stream = streams + to_int64((first_row + tile_input) * num_streams + segment) * width
+                load4(values + 4 * segment, stream + first_column + in_block)
+        mean = registers(Floats, 4)
+        add_gated(mean, gates + (tile_input * tile.pitch + in_block), values, num_streams, segments=tile.segments)
+        if own_input == tile_input and is_present(host_copy):
+            store4(host_copy + index, mean)
+        store_operand(out, index, mean, own_input == tile_input)
 
 
 @specialized_kernel(for_each_type("fused_hyper_mix", phases=["decode"], types=FUSED_TYPES))
@@ -107,13 +159,19 @@ def fused_hyper_mix(
         rows = TileRows(first=first_stream * width + first_column, segment_gap=width - QUANT_BLOCK)
         multiply_tile(gates, matrix, rows, x, inputs, 0, quant=quant, tile=tile, is_gathered=False)
         if is_valid:
-            for segment in unroll(tile.segments):
-                for i in unroll(4):
-                    gate = sigmoid(gates[tile_input * tile.pitch + in_block + (segment * QUANT_BLOCK + i)])
-                    mean[i] = fma(gate * (1.0 / float(num_streams)), values[4 * segment + i], mean[i])
+            add_gated(mean, gates + (tile_input * tile.pitch + in_block), values, num_streams, segments=tile.segments)
     if is_valid and is_present(host_copy):
         store4(host_copy + row * width + first_column + in_block, mean)
     store_operand(out, row * width + first_column + in_block, mean, is_valid)
+
+
+@device
+def add_gated(mean: Floats, gates: Floats, values: Floats, num_streams: int, *, segments: int) -> None:
+    """Adds four columns of some streams to their mean. The gates of consecutive streams are QUANT_BLOCK apart."""
+    for segment in unroll(segments):
+        for i in unroll(4):
+            gate = sigmoid(gates[segment * QUANT_BLOCK + i])
+            mean[i] = fma(gate * (1.0 / float(num_streams)), values[4 * segment + i], mean[i])
 
 
 @device

@@ -138,5 +138,5 @@ def test_only_a_card_with_fast_tf32_gets_it(kernel, quant):
     for capability in GENERATIONS:
         code = fit(KERNELS["ptx"][name], generation_of(capability))
         assert f".entry {name}(".encode() in code
-        assert (b".tf32." in code) == (capability in (80, 90))
-        assert (b".bf16." in code) == (capability in (86, 89, 120) and quant == "BF16")
+        assert (b".tf32." in code) == (capability in (80, 90) and quant != "BF16")
+        assert (b".bf16." in code) == (capability >= 80 and quant == "BF16")

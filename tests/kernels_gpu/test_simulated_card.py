@@ -54,7 +54,7 @@ def test_the_flagship_starts_and_takes_windows_without_a_fallback(findings, devi
     runs = findings("engines", device)
     for run in runs.values():
         assert run["num_tokens"] == NEW_TOKENS
-        assert run["kernels"]["delta_net_prefill"] and run["kernels"]["delta_net_decode"]
+        assert run["kernels"]["delta_scan"] and run["kernels"]["delta_net"]
     assert all(runs["offloaded"]["experts"]) and runs["offloaded"]["kernels"]["dispatch_staged"]
     assert runs["offloaded"]["captured"] == [device == "level-zero"]
     if device == "level-zero":

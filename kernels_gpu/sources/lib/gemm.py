@@ -44,12 +44,10 @@ from kernels_gpu.sources.lib.dot import (
     row_address,
 )
 from kernels_gpu.sources.lib.mma import (
-    BF16_BITS,
     MMA_INPUTS,
     MMA_ROWS,
     TF32_BITS,
     can_multiply_tf32,
-    multiply_bf16,
     multiply_int8,
     multiply_tf32,
 )
@@ -120,6 +118,15 @@ def gemm(
 
     store_sums(results, sums, corner, tile=tile)
     barrier()
+
+
+@device
+def warp_corner(*, tile: GemmTile) -> Corner:
+    warp = thread_id() // WARP_SIZE
+    return Corner(
+        row=warp % (tile.rows // tile.warp_rows) * tile.warp_rows,
+        input=warp // (tile.rows // tile.warp_rows) * tile.warp_inputs,
+    )
 
 
 @device
@@ -264,8 +271,6 @@ def multiply_cell(
         multiply_codes(
             sums, row_fragment, factors, input_fragment, input_factors, quant=quant, is_emulated=tile.emulates_mma
         )
-    elif tile.avoids_tf32 and quant.fits_bf16:
-        multiply_bfloats(sums, row_fragment, input_fragment, is_emulated=tile.emulates_mma)
     elif tile.avoids_tf32:
         multiply_without_mma(sums, staged_row, factors, staged_input, input_factors, quant=quant, tile=tile)
     elif can_multiply_tf32(is_emulated=tile.emulates_mma):
@@ -319,20 +324,6 @@ def split_tf32(high: Words, low: Words, floats: Words, *, count: int) -> None:
     for i in unroll(count):
         high[i] = floats[i] & TF32_BITS
         low[i] = to_bits(from_bits(floats[i]) - from_bits(high[i]))
-
-
-@device
-def multiply_bfloats(sums: Floats, rows: Words, inputs: Words, *, is_emulated: bool) -> None:
-    """Multiplies a cell of bfloat16 weights in one instruction. An input keeps 16 bits, as the sum of two bfloat16s."""
-    doubled_weights = registers(Words, 4)
-    input_parts = registers(Words, 2)
-    for i in unroll(4):
-        doubled_weights[i] = rows[i] | rows[i] >> 16 & 0xFFFF
-    for i in unroll(2):
-        high = inputs[i] & BF16_BITS
-        low = to_bits(from_bits(inputs[i]) - from_bits(high)) + 0x8000  # which rounds it
-        input_parts[i] = high | low >> 16 & 0xFFFF
-    multiply_bf16(sums, doubled_weights, input_parts, is_emulated=is_emulated)
 
 
 @device

@@ -4,10 +4,12 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from kernels_gpu.language import Floats, device
+from kernels_gpu.sources.lib.bfloat_gemm import bfloat_gemm
 from kernels_gpu.sources.lib.dot import Inputs, Matrix, TileInputs, TileRows
 from kernels_gpu.sources.lib.gemm import gemm
 from kernels_gpu.sources.lib.gemv import gemv
 from kernels_gpu.sources.lib.lean_gemm import lean_gemm
+from kernels_gpu.sources.lib.mma import can_multiply_tf32
 from kernels_gpu.sources.lib.tiles import GemmTile, MatmulTile
 from kernels_gpu.sources.quants import QUANT_TYPES, QuantType
 from kernels_gpu.sources.registry import Specialization, Specializations
@@ -24,6 +26,10 @@ def multiply_tile(
         gemv(results, matrix, rows, x, inputs, log2_splits, quant=quant, tile=tile, is_gathered=is_gathered)
     elif tile.is_lean:
         lean_gemm(results, matrix, rows, x, inputs, quant=quant, tile=tile, is_gathered=is_gathered)
+    elif not tile.has_bfloats:
+        gemm(results, matrix, rows, x, inputs, quant=quant, tile=tile, is_gathered=is_gathered)
+    elif can_multiply_tf32(is_emulated=tile.emulates_mma):  # The same cards multiply bfloat16s.
+        bfloat_gemm(results, matrix, rows, x, inputs, tile=tile, is_gathered=is_gathered)
     else:
         gemm(results, matrix, rows, x, inputs, quant=quant, tile=tile, is_gathered=is_gathered)
 
@@ -55,6 +61,6 @@ def _with_tile(suffix: str, type_name: str, tile: MatmulTile) -> Iterator[Specia
     """A product of floats on tensor cores has a second variant, for the cards that gain nothing from TF32."""
     quant = QUANT_TYPES[type_name]
     yield Specialization(suffix, tile.threads, {"quant": quant, "tile": tile})
-    if quant.is_float and isinstance(tile, GemmTile):
+    if quant.is_float and isinstance(tile, GemmTile) and not tile.avoids_tf32:
         constants = {"quant": quant, "tile": replace(tile, avoids_tf32=True)}
         yield Specialization(suffix + WITHOUT_TF32, tile.threads, constants)

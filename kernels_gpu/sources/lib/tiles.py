@@ -9,6 +9,7 @@ from kernels_gpu.language import SUB_GROUP_SIZE, WARP_SIZE, unroll
 from kernels_gpu.sources.quants.base import CHUNK_WORDS, NUM_FACTORS
 
 STAGE_CHUNKS = 4  # chunks of each row and input that a GEMM has in local memory at one time
+BFLOAT_PITCH = STAGE_CHUNKS * CHUNK_WORDS // 2 + 4  # words from one staged line of bfloat16s to the next, with padding
 HEADS_PER_QUAD = 4  # attention heads that four consecutive threads score together
 
 
@@ -100,12 +101,26 @@ class GemmTile(StagedTile):
 
     is_lean: ClassVar[Literal[False]] = False
     warp_rows: int
+    has_bfloats: bool = False  # it is for BF16 weights, and takes `bfloat_gemm` on the cards that can run that
     avoids_tf32: bool = False  # it is for a card on which TF32 is no faster than float32
     emulates_mma: bool = False  # it multiplies with the portable twins, and not with NVIDIA's instructions
 
     @property
     def warp_inputs(self) -> int:
         return self.rows * self.inputs * WARP_SIZE // self.threads // self.warp_rows
+
+    @property
+    def bfloat_stage_words(self) -> int:
+        return (self.rows + 2 * self.inputs) * BFLOAT_PITCH
+
+    @property
+    def local_floats(self) -> int:
+        return max(super().local_floats, 2 * self.bfloat_stage_words if self.has_bfloats else 0)
+
+    @property
+    def unroll(self) -> Callable[[int], Iterable[int]]:
+        """A twin's loops are not written out, as in `MmaAttentionTile`."""
+        return range if self.emulates_mma else unroll
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -277,3 +292,21 @@ class DeltaNetTile:
 
     conv_tokens: int  # inputs of a convolution that it loads at once, so that their latencies overlap
     state_rows: int  # of its sub-group's four rows of the state. If that is not all, they take turns in each tile
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeltaScanTile:
+    """The part of a head's state matrix that a work-group of `delta_scan` has, and the tokens in one of its stages."""
+
+    state_rows: int  # at most 64
+    sub_group_rows: int  # 2 or 4
+    tokens: int
+
+    @property
+    def threads(self) -> int:
+        return self.state_rows // self.sub_group_rows * SUB_GROUP_SIZE
+
+    @property
+    def token_floats(self) -> int:
+        """A staged token has its q and k, the values for these rows, and four floats of gates."""
+        return 2 * 128 + self.state_rows + 4

@@ -44,7 +44,6 @@ class QuantType:
     permutes_without_table: bool = False  # on such a target it needs no table at all
     is_float: bool = False
     fits_tf32: bool = False  # it is a float with at most 11 significant bits, which tensor cores take exactly
-    fits_bf16: bool = False  # it has at most 8
     has_two_scales: bool = False  # the last 16 weights of a chunk take SECOND_SCALE and SECOND_OFFSET
     has_offset: bool = False
 

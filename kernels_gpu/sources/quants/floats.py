@@ -18,7 +18,7 @@ def unpack_f16(row: Bytes, chunk: int, words: Words, factors: Floats) -> None:
         words[i] = to_bits(from_half(pairs[i // 2] >> i % 2 * 16))
 
 
-@quant_type("BF16", is_float=True, fits_tf32=True, fits_bf16=True)
+@quant_type("BF16", is_float=True, fits_tf32=True)
 def unpack_bf16(row: Bytes, chunk: int, words: Words, factors: Floats) -> None:
     pairs = registers(Words, 4)
     load4(pairs, cast(Words, row) + 4 * chunk)

@@ -78,7 +78,7 @@ def can_pair(context: Context, first: Joined, second: Joined) -> bool:
     """Tells whether `paired_product` takes these matrices. All size classes of decoding agree, so a row's bits do."""
     if not context.is_decode or (first[0].type.name, second[0].type.name) not in PAIRED_TYPES:
         return False
-    is_brief = _work_of(first + second, MAX_DECODE_ROWS) <= max_product_work(context)
+    is_brief = work_of(first + second, MAX_DECODE_ROWS) <= max_product_work(context)
     return is_brief and first[0].columns <= MAX_PAIRED_COLUMNS
 
 
@@ -102,10 +102,10 @@ def paired_product(
         column += height_of(matrices)
     weights = context.resident.matrices(*first)
     launch = context.launch(kernel, groups, weights, num_rows=context.row_count(), scale=scale, **parts)
-    return replace(launch, work=_work_of(first + second, context.capacity))
+    return replace(launch, work=work_of(first + second, context.capacity))
 
 
-def _work_of(matrices: Iterable[Tensor], num_inputs: int) -> int:
+def work_of(matrices: Iterable[Tensor], num_inputs: int) -> int:
     return sum(matrix.rows * product_work(matrix.columns, matrix.row_bytes, num_inputs) for matrix in matrices)
 
 

@@ -1,7 +1,7 @@
 """Lowers a program to a GPU's steps. The launches are cut into segments wherever the host has something to do."""
 
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import islice
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from kernels_gpu.drivers.segment import Segment
 from kernels_gpu.drivers.stopwatch import Stopwatch
 from strata._native.backends.gpu.batches import Batches, ClearFlag
 from strata._native.backends.gpu.handoff import Await, Submit
-from strata._native.experts.misses import JoinMisses, PrefetchExperts, SplitMisses
+from strata._native.experts.misses import JoinMisses, SplitMisses
 from strata._native.runtime.executor import CountHits, EndLayer, Step
 from strata.backends.frame import Frame, labelled
 from strata.backends.gpu import launches
@@ -19,6 +19,7 @@ from strata.backends.gpu.items import REPEATED_FLAG, Fetch, HandOff, Item, Items
 from strata.backends.gpu.lowering import LOWERINGS
 from strata.backends.gpu.resident import Resident
 from strata.backends.gpu.rings import refill_rings, unroll_rings
+from strata.backends.gpu.uploads import Uploads, plan_uploads
 from strata.backends.gpu.watchdog import Pacer, batches
 from strata.backends.gpu.workspace import Buffers
 from strata.backends.ngram_input import NgramInput
@@ -56,7 +57,6 @@ class GpuFrame(Frame):
         self._driver = driver
         self._resident = resident
         self._expert_cache = expert_cache
-        self._slots = for_all_users(expert_cache.slots, program.ops)
         self._owners_by_last_user = {users[-1]: owner for owner, users in users_by_owner(program.ops).items()}
         self._buffers = buffers
         self._experts = PooledExperts(self._host, limits.rows)
@@ -100,9 +100,8 @@ class GpuFrame(Frame):
 
     def lower(self, capacity: int, forward_pass: Pass = Pass.TARGET) -> list[Step]:
         context = self.context(capacity, forward_pass)
-        uploads = self._uploads_ahead(context)
-        next_upload = {op: uploads[following] for op, following in pairwise(uploads)}
-        steps: list[Step] = [*islice(uploads.values(), 1)]
+        uploads = plan_uploads(context, self._expert_cache, self._host.layer_stores)
+        steps: list[Step] = [first.prefetch for first in islice(uploads.values(), 1) if first.prefetch]
         segment: list[Item] = list(launches.begin_window(context))
         promotions: list[Step] = []  # The host does these while the next segment runs.
         bookkeeping: list[Step] = []  # These count work that is submitted, once the device has got that far.
@@ -113,7 +112,7 @@ class GpuFrame(Frame):
                     case HandOff():
                         submit, wait = self._submit_and_wait(context, segment, op.layer)
                         steps += [submit, *promotions, wait, *bookkeeping]
-                        steps += self._misses(context, item, submit, uploads.get(item.op), next_upload.get(item.op))
+                        steps += self._misses(context, item, submit, uploads[item.op])
                         segment, bookkeeping = [], []
                         promotions = self._promotions(context, item.op)
                     case Pause():
@@ -172,26 +171,7 @@ class GpuFrame(Frame):
             return []
         return [labelled(step, "staging", op.layer) for step in self._expert_cache.promotions(owner)]
 
-    def _uploads_ahead(self, context: Context) -> dict[Moe, PrefetchExperts]:
-        """Returns the step for each layer that uploads all its missing experts, if this size class streams them."""
-        if not context.prefetches_experts:
-            return {}
-        uploads = {}
-        for index, op in enumerate(context.offloaded):
-            staging, room = context.staging(op)
-            assert staging is not None
-            upload = PrefetchExperts(self._slots[op], self._host.layer_stores[op], staging.address, room, index)
-            uploads[op] = labelled(upload, "staging", op.layer)
-        return uploads
-
-    def _misses(
-        self,
-        context: Context,
-        hand_off: HandOff,
-        hits: Submit,
-        upload: PrefetchExperts | None,
-        next_upload: PrefetchExperts | None,
-    ) -> Iterator[Step]:
+    def _misses(self, context: Context, hand_off: HandOff, hits: Submit, uploads: Uploads) -> Iterator[Step]:
         """Yields the steps that divide a layer's misses between the PCIe link and the pool, and that compute them."""
         op = hand_off.op
         mailbox = self._buffers.mailbox
@@ -199,28 +179,18 @@ class GpuFrame(Frame):
             self._driver.view(buffer, np.int32)[: self._limits.rows * op.top_k].reshape(-1, op.top_k)
             for buffer in (mailbox.chosen, mailbox.places)
         )
-        staging, room = context.staging(op)
-        split = SplitMisses(
-            self._slots[op],
-            self._host.layer_stores[op],
-            self._expert_cache.splitters[context.capacity],
-            upload,
-            hits.segment,
-            self._record(context, hand_off.staged, NO_MARK) if hand_off.staged else None,
-            staging.address if staging else 0,
-            room,
-            chosen,
-            places,
-        )
+        staged = self._record(context, hand_off.staged, NO_MARK) if hand_off.staged else None
+        splitter = self._expert_cache.splitters[context.capacity]
+        split = SplitMisses(uploads.staging, splitter, uploads.prefetch, hits.segment, staged, chosen, places)
         yield labelled(split, "staging", op.layer)
-        if upload is None:
+        if uploads.next_prefetch:
+            yield uploads.next_prefetch
+        if not context.prefetches_experts:
             x, weights, out = (
                 self._driver.view(buffer, np.float32) for buffer in (mailbox.x, mailbox.weights, mailbox.missed)
             )
             for label, step in self._experts.routed(op, x, chosen, weights, None, out):
                 yield labelled(step, label, op.layer)
-        if next_upload:
-            yield next_upload
         yield labelled(JoinMisses(split), "staging", op.layer)
 
 

@@ -36,7 +36,7 @@ def test_a_twin_differs_from_nvidias_kernel_only_in_the_emulation():
 
 def with_endings(kinds):
     """Pairs each type with the ends of its variants' names."""
-    return [(kind, "") for kind in kinds] + [(kind, WITHOUT_TF32) for kind in kinds if kind in ("F32", "BF16")]
+    return [(kind, "") for kind in kinds] + [(kind, WITHOUT_TF32) for kind in kinds if kind == "F32"]
 
 
 def load_instead(monkeypatch, name, ending):

@@ -38,7 +38,7 @@ SLOW_IGPU = 2**37  # multiply-adds in a second
 BRIEF_KERNELS = (
     *("attention_merge", "combine", "copy_rows", "dispatch_staged", "embed", "fused_", "gated_activation", "hyper_mix"),
     *("indexer_append", "indexer_pick", "kv_append", "ngram_", "norm_quantize", "route", "skip_tasks"),
-    *("dispatch_heads", "latent_append"),
+    *("dispatch_heads", "latent_append", "add_splits", "delta_prepare", "delta_finish"),
 )
 
 
@@ -143,8 +143,12 @@ def multiply_adds(launch, context):
     if name.startswith(("indexer_scores", "indexer_select")):
         query_width = arguments["indexer_num_heads"] * arguments["indexer_head_size"]
         return arguments["scores_num_rows"] * arguments["scores_pitch"] * query_width
-    if name.startswith("delta_net"):
-        return launch.groups * rows * 4 * arguments["layer_head_size"] ** 2
+    if name == "delta_net":
+        return launch.groups * min(rows, arguments["max_rows"]) * 4 * arguments["layer_head_size"] ** 2
+    if name == "delta_scan":
+        return arguments["layer_num_heads"] * rows * 4 * arguments["layer_head_size"] ** 2
+    if name.startswith("split_matmul"):
+        return launch.groups * tile.rows * tile.inputs * arguments["matrix_columns"] // arguments["num_splits"]
     assert name.startswith(BRIEF_KERNELS), f"{name} is new: count its work, or list it as brief"
     return 0
 

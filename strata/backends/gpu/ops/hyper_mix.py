@@ -1,16 +1,19 @@
 """The reading side of a hyper-connection on a GPU. In decoding it is usually one launch."""
 
+from dataclasses import replace
+
 from kernels_gpu.drivers.base import Buffer, Launch
 from kernels_gpu.sources.hyper_connections import FUSED_TYPES, MAX_FUSED_RANK, MAX_TERMS
 from kernels_gpu.sources.lib.operand import QUANT_BLOCK
 from kernels_gpu.sources.lib.rows import ROW_THREADS
 from strata.backends.gpu.arguments import Arguments
 from strata.backends.gpu.context import Context
-from strata.backends.gpu.dense_matmul import dense_product, matrix_record
+from strata.backends.gpu.dense_matmul import dense_product, inputs_record, matrix_record
 from strata.backends.gpu.items import Items
 from strata.backends.gpu.launches import NO_COLUMNS, activate
 from strata.backends.gpu.lowering import lowers
 from strata.backends.gpu.scratch import ScratchNeeds, ceil_div, operand_words
+from strata.backends.gpu.watchdog import product_work
 from strata.graph.activation import SWIGLU
 from strata.graph.fusion import FusionRule
 from strata.graph.op import Operand
@@ -35,7 +38,7 @@ def lower(context: Context, op: HyperMix) -> Items:
     if context.is_decode and fits_one_launch(op):
         yield in_one_launch(context, op, normalized.values)
     else:
-        yield from _in_three_launches(context, op, normalized.values)
+        yield from _in_steps(context, op, normalized.values)
 
 
 def fits_one_launch(op: HyperMix) -> bool:
@@ -58,13 +61,22 @@ def in_one_launch(context: Context, op: HyperMix, normalized: Buffer, terms: Buf
     )
 
 
-def _in_three_launches(context: Context, op: HyperMix, normalized: Buffer) -> Items:
+def _in_steps(context: Context, op: HyperMix, normalized: Buffer) -> Items:
+    """One launch activates the low rank. The product and the mix take one more if a kernel does both, or else two."""
     activated = context.scratch[op].operand("hidden")
-    gates = context.scratch[op]["products"]
+    mixing = _mixing_arguments(context, op, normalized)
     yield activate(context, SWIGLU, context.columns(op.low_rank), NO_COLUMNS, op.low_rank.width, activated)
-    yield from dense_product(context, (op.up,), activated, op.streams, gates)
-    groups = ceil_div(context.capacity * op.out.width, 4 * ROW_THREADS)
-    yield context.launch("hyper_mix", groups, gates=gates, **_mixing_arguments(context, op, normalized))
+    kernel = context.kernels.get(f"hyper_mix_product_{context.phase}_{op.up.type.name}")
+    if kernel and op.norm.groups <= kernel.tile.segments:
+        groups = op.out.width // QUANT_BLOCK * ceil_div(context.capacity, kernel.tile.inputs)
+        x = inputs_record(op.up, activated)
+        launch = context.launch(kernel, groups, matrix=matrix_record(context, op.up), x=x, **mixing)
+        yield replace(launch, work=product_work(op.up.rows * op.up.columns, op.up.nbytes, context.capacity))
+    else:
+        gates = context.scratch[op]["products"]
+        yield from dense_product(context, (op.up,), activated, op.streams, gates)
+        groups = ceil_div(context.capacity * op.out.width, 4 * ROW_THREADS)
+        yield context.launch("hyper_mix", groups, gates=gates, **mixing)
 
 
 def _mixing_arguments(context: Context, op: HyperMix, normalized: Buffer) -> Arguments:

@@ -1,20 +1,27 @@
 """Products with dense matrices on a GPU."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from kernels_gpu.drivers.base import Launch
+from kernels_gpu.drivers.base import Buffer, Launch
 from kernels_gpu.sources.soft_cap import VALUES_PER_GROUP
 from strata.backends.gpu.context import Context
 from strata.backends.gpu.dense_matmul import Joined, can_pair, dense_product, height_of, joined_matrices, paired_product
 from strata.backends.gpu.half_matmul import half_product, half_scratch, multiplies_halves
 from strata.backends.gpu.items import Items
 from strata.backends.gpu.lowering import lowers
-from strata.backends.gpu.scratch import OperandBuffers, ceil_div
+from strata.backends.gpu.scratch import OperandBuffers, ScratchNeeds, ceil_div
+from strata.backends.gpu.split_matmul import can_split, split_product, split_scratch
 from strata.graph.op import Columns
 from strata.graph.ops.matmul import Matmul
+from strata.graph.window import Limits
 
 
-@lowers(Matmul, scratch=half_scratch)
+def scratch(op: Matmul, limits: Limits) -> ScratchNeeds:
+    return ScratchNeeds({**half_scratch(op, limits).buffers, **split_scratch(op, limits).buffers})
+
+
+@lowers(Matmul, scratch=scratch)
 def lower(context: Context, op: Matmul) -> Items:
     operand = yield from context.prepare(op)
     if multiplies_halves(context, op):
@@ -26,22 +33,26 @@ def lower(context: Context, op: Matmul) -> Items:
 
 
 def _products(context: Context, op: Matmul, operand: OperandBuffers) -> Items:
-    """Neighbouring matrices of one quant type take one launch, or those of two. The launches may run together."""
+    """Neighbouring matrices of one quant type take one launch, or those of two. Most launches may run together."""
     remaining = joined_matrices(context.program, op.matrices)
     num_done = 0
     while remaining:
         matrices = remaining.pop(0)
         out_column = height_of(op.matrices[:num_done])
+        biases = op.biases[num_done : num_done + len(matrices)]
+        bias = context.resident.floats(*biases) if biases else None
         if remaining and _is_bare(op) and can_pair(context, matrices, remaining[0]):
             second = remaining.pop(0)
             out = Columns(op.out, out_column, height_of(matrices + second))
-            launches = [paired_product(context, matrices, second, operand, out, op.scale)]
-            num_done += len(matrices + second)
-        else:
-            launches = _product_of_one_type(context, op, operand, matrices, num_done)
-            num_done += len(matrices)
-        for launch in launches:
+            launch = paired_product(context, matrices, second, operand, out, op.scale)
             yield replace(launch, is_concurrent=out_column > 0)
+            num_done += len(second)
+        elif can_split(context, op, matrices):
+            yield from split_product(context, op, matrices, operand, out_column, bias)
+        else:
+            for launch in _product_of_one_type(context, op, matrices, operand, out_column, bias):
+                yield replace(launch, is_concurrent=out_column > 0)
+        num_done += len(matrices)
 
 
 def _is_bare(op: Matmul) -> bool:
@@ -50,23 +61,20 @@ def _is_bare(op: Matmul) -> bool:
 
 
 def _product_of_one_type(
-    context: Context, op: Matmul, operand: OperandBuffers, matrices: Joined, first_index: int
-) -> list[Launch]:
-    """`first_index` says where these matrices begin among the op's."""
-    biases = op.biases[first_index : first_index + len(matrices)]
-    launches = dense_product(
+    context: Context, op: Matmul, matrices: Joined, operand: OperandBuffers, out_column: int, bias: Buffer | None
+) -> Iterator[Launch]:
+    return dense_product(
         context,
         matrices,
         operand,
         op.out,
         context.value(op.out),
-        out_column=height_of(op.matrices[:first_index]),
-        bias=context.resident.floats(*biases) if biases else None,
+        out_column=out_column,
+        bias=bias,
         scale=op.scale,
         residual=context.value(op.residual) if op.residual else None,
         num_streams=op.num_streams,
     )
-    return list(launches)
 
 
 def _soft_cap(context: Context, op: Matmul) -> Launch:
