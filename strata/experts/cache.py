@@ -17,16 +17,19 @@ from strata._native.experts.cache import ExpertSlots
 from strata._native.experts.misses import MissSplitter, pool_cost
 from strata._native.experts.promotion import PendingPromotions, PromoteExperts, ReadAhead
 from strata._native.experts.stagers import TransferGroup
+from strata._native.experts.staging import PrefetchShare
 from strata._native.runtime.executor import Outcome, Step
 from strata.experts.arena import Mask
 from strata.experts.host import HostResources
-from strata.experts.layout import CacheLayout
+from strata.experts.layout import MAX_SMALL_ROWS, CacheLayout
 from strata.experts.ram_cache import fill_ram_cache
 from strata.graph.ops.moe import Moe
 from strata.graph.window import MAX_DECODE_ROWS, Limits
 from strata.host_memory import Ints
 
 MAX_PROMOTIONS = 2  # for each op and window. PCIe can carry that many while the GPU does a layer's dense part.
+# With fewer rows for each expert, to prefetch only the likely ones beats prefetching all, since the pool can help.
+MAX_GUESSING_ROWS_PER_EXPERT = 40
 TABLE_ENTRY_BYTES = 4
 TIMED_UPLOADS = 8
 TIMED_ROUNDS = 3
@@ -94,6 +97,7 @@ class ExpertCache:
         self.stagers = host.layer_stores[moes[0]].stagers if moes else None
         self.pending_promotions = PendingPromotions(self.stagers, self.slots.values()) if self.stagers else None
         self.splitters = {size_class: MissSplitter(policy.upload_share) for size_class in limits.size_classes}
+        self.prefetch_shares = {size_class: PrefetchShare() for size_class in limits.size_classes}
         self.cpu_phases: set[Phase] = set()  # On unified memory, the pool is faster in these and takes all experts.
         self._was_abandoned = False
 
@@ -135,14 +139,25 @@ class ExpertCache:
             return False
         if not self._layout.is_worth_prefetching(capacity, self._limits):
             return False
+        can_guess = self.prefetches_likely_experts(capacity, staging)
         for op in filter(self._layout.can_miss, self.slots):
             rows_per_expert = self._limits.min_rows(capacity) * op.top_k / op.experts.count
             missing_bytes = (op.experts.count - self._layout.num_permanent_slots(op)) * op.experts.expert_bytes
-            if missing_bytes > staging[0].size:
+            if missing_bytes > staging[0].size or (can_guess and rows_per_expert < MAX_GUESSING_ROWS_PER_EXPERT):
                 return False
             if self._policy.upload_share is None and pool_cost(rows_per_expert) <= self.splitters[capacity].upload_cost:
                 return False
         return True
+
+    def prefetches_likely_experts(self, capacity: int, staging: Sequence[Buffer]) -> bool:
+        """Tells whether windows of this size class, if they do not prefetch all missing experts, guess at some.
+
+        A wrong guess must cost nothing but the link's idle time, so all experts have to lie in locked RAM.
+        """
+        if capacity <= MAX_SMALL_ROWS or not staging or self._policy.upload_share is not None:
+            return False
+        stores = [self._host.layer_stores[op] for op in filter(self._layout.can_miss, self.slots)]
+        return all(store.is_locked.all() and not store.is_streamed for store in stores)
 
     def promotions(self, op: Moe) -> Iterator[Step]:
         """Yields the step that uploads the op's hottest missing experts over its coldest, if the cache adapts.

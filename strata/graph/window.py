@@ -16,7 +16,7 @@ from strata.kv.state import StatePart, Unit
 
 # Windows of up to this many rows run the decode kernels, in which a row's bits do not depend on the other rows.
 MAX_DECODE_ROWS = 32
-SIZE_CLASSES = (1, 4, 8, 16, MAX_DECODE_ROWS, 64, 256, 1024)
+SIZE_CLASSES = (1, 4, 8, 16, MAX_DECODE_ROWS, 64, 256, 1024, 2048)
 
 
 class Tokens(Protocol):

@@ -35,12 +35,13 @@ LIMITS = limits_for(300, context=512)
 
 
 @contextmanager
-def tight_stage(gpu, store, policy, path=FLAGSHIP, seed=0):
+def tight_stage(gpu, store, policy, path=FLAGSHIP, seed=0, small_staging_experts=2, large_staging_experts=8):
     """Yields a stage with two slots a layer, of which one is borrowed, and a copy queue whose copies end late."""
     program, driver = open_model(ModelFile(path)).build_program(), strict_driver(gpu)
     moes, driver.copy_queue = list(program.all(Moe)), LateCopyQueue(driver, seed)
     size = moes[0].experts.expert_bytes
-    layout = CacheLayout(dict.fromkeys(moes, (5, 2)), small_staging=(2 * size,), large_staging=(8 * size, 8 * size))
+    small, large = (small_staging_experts * size,), (large_staging_experts * size,) * 2
+    layout = CacheLayout(dict.fromkeys(moes, (5, 2)), small_staging=small, large_staging=large)
     (arena,) = lay_out_arenas(program, LIMITS, layout, driver.largest_allocation).arenas
     last_place = arena.size // size - 1  # The buffers of every chunk that is not small cover the arena's end.
     borrowed = {op: BorrowedSlots(0, (last_place - index,)) for index, op in enumerate(moes)}
@@ -265,3 +266,21 @@ def test_bench_tells_hits_staged_and_cpu_experts_apart_and_times_the_overlap():
     assert 0 < report.hit_rate == pytest.approx(1 - report.staged_rate - report.cpu_rate)
     assert 0 < report.staged_rate == pytest.approx(report.cpu_rate, abs=0.02)
     assert 0 < report.pool_hidden <= 1
+
+
+@each_gpu
+@pytest.mark.parametrize("room", [3, 8])
+def test_a_shorter_chunk_prefetches_likely_experts_beside_those_of_the_layer_before(gpu, room):
+    """The copy queue ruins a target at once, so a prefetch over experts that are still needed would show."""
+    (tokens, logits), flag = expected("qwen4exp"), Flag()
+    chunk = Window.of_sequence(tokens, range(8), 96)
+    flag.set()
+    with tight_stage(gpu, "resident", CachePolicy(None), small_staging_experts=room, large_staging_experts=4) as stage:
+        share = stage.expert_cache.prefetch_shares[256]
+        with pytest.raises(Cancelled):
+            stage.run(chunk, cancel=flag)
+        for share.value, stage.expert_cache.splitters[256].upload_cost in ((0.1, 0.01), (0.5, 0.01), (0.2, 1e4)):
+            stage.counters.reset()
+            np.testing.assert_allclose(run(stage, chunk), logits, atol=1e-3, rtol=0)
+        counts = stage.counters.counts
+    assert counts["experts_staged"] > 0 < counts["experts_cpu"]  # At that cost, only guesses are uploaded.

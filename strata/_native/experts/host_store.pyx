@@ -5,7 +5,7 @@ Only the host thread passes an entry of the RAM cache to another expert, and onl
     The pool    It follows a load at once, and has finished before the host's next step.
     STAGED      The last load protects all experts of its routing. Earlier layers' uploads ended before that routing.
     PROMOTED    A load waits for these, and a read ahead leaves their entries alone.
-    PREFETCHED  A window that prefetches has no loads and no reads ahead, and ends only after its uploads.
+    PREFETCHED  A window that prefetches from here has no loads and no reads ahead, and ends only after its uploads.
     LOADED      A load waits for its reads. If they time out, no entry changes hands until they have ended.
     READ_AHEAD  There is one at a time. A load waits for it if it needs that expert or that entry.
 

@@ -2,8 +2,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernels_gpu.drivers.segment import Segment
-from strata._native.experts.cache import ExpertSlots, UsageCounts
+from strata._native.experts.cache import UsageCounts
 from strata._native.experts.host_store import LayerStore
+from strata._native.experts.staging import PrefetchExperts, Staging
 from strata._native.runtime.executor import Step
 
 _Ints = NDArray[np.int32]
@@ -25,23 +26,15 @@ class LoadExperts(Step):
     layer_store: LayerStore
     def __init__(self, layer_store: LayerStore, chosen: _Ints) -> None: ...
 
-class PrefetchExperts(Step):
-    def __init__(
-        self, slots: ExpertSlots, layer_store: LayerStore, staging_address: int, capacity: int, op_index: int
-    ) -> None: ...
-
 class SplitMisses(Step):
     segment: Segment
     def __init__(
         self,
-        slots: ExpertSlots,
-        layer_store: LayerStore,
+        staging: Staging,
         splitter: MissSplitter,
         prefetch: PrefetchExperts | None,
         hits_segment: Segment,
         segment: Segment | None,
-        staging_address: int,
-        capacity: int,
         chosen: _Ints,
         staging_indexes: _Ints,
     ) -> None: ...

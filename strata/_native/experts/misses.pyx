@@ -7,7 +7,8 @@ When the GPU has routed a window in some layer, the host runs these steps in tur
 3. The pool computes those.
 4. JoinMisses notes which side has finished first, and so adjusts the next split.
 
-For a large prefill chunk the pool has no part: PrefetchExperts has sent all missing experts a layer earlier.
+In a prefill chunk, PrefetchExperts may have sent some missing experts a layer earlier. If it has sent all, the pool has
+no part.
 """
 
 from libc.stdint cimport int32_t
@@ -15,9 +16,10 @@ from libc.string cimport memset
 
 from cpu_experts.system cimport RELEASE, add64, now, relax
 from kernels_gpu.drivers.segment cimport RUNNING, Segment
-from strata._native.experts.cache cimport ExpertSlots, UsageCounts, mark_for_gpu
+from strata._native.experts.cache cimport UsageCounts, mark_for_gpu
 from strata._native.experts.host_store cimport LayerStore
-from strata._native.experts.stagers cimport PREFETCHED, STAGED
+from strata._native.experts.stagers cimport STAGED, Stagers
+from strata._native.experts.staging cimport PrefetchExperts, Staging
 from strata._native.runtime.executor cimport BAD_ROUTING, DONE, DRIVER_ERROR, Context, Outcome, Step, address
 
 import numpy as np
@@ -138,56 +140,16 @@ cdef class LoadExperts(Step):
         return self.layer_store.load(self.chosen, context.window.num_rows * self.top_k)
 
 
-cdef class PrefetchExperts(Step):
-    """Starts to upload all of an op's missing experts, before the router has said which of them a chunk needs."""
-
-    cdef ExpertSlots slots
-    cdef LayerStore layer_store
-    cdef size_t staging_address
-    cdef int capacity
-    cdef int group
-    cdef int32_t* staging_index_of  # for each expert: its place in the staging buffer, or -1
-    cdef object keep_alive
-
-    def __init__(
-        self, ExpertSlots slots not None, LayerStore layer_store not None, size_t staging_address, int capacity,
-        int op_index,
-    ):
-        """The staging buffer holds `capacity` experts. Ops take turns with two of them, by `op_index`."""
-        self.slots = slots
-        self.layer_store = layer_store
-        self.staging_address = staging_address
-        self.capacity = capacity
-        self.group = PREFETCHED + op_index % 2
-        self.keep_alive = np.zeros(slots.usage.num_experts, np.int32)
-        self.staging_index_of = <int32_t*>address(self.keep_alive, np.int32, layer_store.experts.count)
-
-    cdef Outcome run(self, const Context* context) noexcept nogil:
-        cdef int count = 0
-        for expert in range(self.slots.usage.num_experts):
-            self.staging_index_of[expert] = -1
-            if self.slots.table[expert] < 0 and count < self.capacity:
-                self.layer_store.start_upload(
-                    expert, self.staging_address + count * self.layer_store.expert_bytes, self.group
-                )
-                self.staging_index_of[expert] = count
-                count += 1
-        self.layer_store.stagers.commit(self.group)
-        return DONE
-
-
 cdef class SplitMisses(Step):
     """Gives some of a layer's misses to the GPU, and leaves the others to the pool. JoinMisses must follow."""
 
-    cdef ExpertSlots slots
-    cdef LayerStore layer_store
+    cdef Staging staging
+    cdef UsageCounts usage
+    cdef Stagers stagers
     cdef MissSplitter splitter
     cdef PrefetchExperts prefetch
     cdef Segment hits_segment
     cdef readonly Segment segment  # It computes the staged experts.
-    cdef size_t staging_address
-    cdef int capacity
-    cdef int group
     cdef int top_k
     cdef object keep_alive
 
@@ -196,9 +158,9 @@ cdef class SplitMisses(Step):
     cdef int32_t* staging_indexes
 
     # The rest describes the running window.
-    cdef int32_t* misses  # the distinct experts that have missed
-    cdef int32_t* rows_of  # for each expert: how many rows have missed it
-    cdef int32_t* staging_index_of  # for each expert that has missed: its place in the staging buffer, or -1
+    cdef int32_t* misses  # the distinct experts that have missed, and were not prefetched
+    cdef int32_t* rows_of  # for each of those: how many rows have missed it
+    cdef int num_uploads  # of those
     cdef int num_staged_pairs
     cdef int num_pool_pairs
     cdef bint is_submitted
@@ -206,44 +168,42 @@ cdef class SplitMisses(Step):
     cdef double pool_start
 
     def __init__(
-        self, ExpertSlots slots not None, LayerStore layer_store not None, MissSplitter splitter not None,
-        PrefetchExperts prefetch, Segment hits_segment not None, Segment segment, size_t staging_address, int capacity,
-        chosen, staging_indexes,
+        self, Staging staging not None, MissSplitter splitter not None, PrefetchExperts prefetch,
+        Segment hits_segment not None, Segment segment, chosen, staging_indexes,
     ):
-        """The staging buffer holds `capacity` experts. With a `prefetch`, all misses are on their way there already."""
-        self.slots = slots
-        self.layer_store = layer_store
+        """With a `prefetch`, some or all of the misses are on their way to the staging buffer already."""
+        if (segment is None and staging.capacity) or (prefetch is not None and prefetch.staging is not staging):
+            raise ValueError("the staging buffer, its kernels and its prefetch do not belong together")
+        self.staging = staging
+        self.usage = staging.slots.usage
+        self.stagers = staging.layer_store.stagers
         self.splitter = splitter
         self.prefetch = prefetch
         self.hits_segment = hits_segment
         self.segment = segment
-        self.staging_address = staging_address
-        self.capacity = 0 if segment is None else capacity
         self.top_k = chosen.shape[1]
         self.chosen = <int32_t*>address(chosen, np.int32, 1)
         self.staging_indexes = <int32_t*>address(staging_indexes, np.int32, chosen.size)
 
-        cdef int num_experts = slots.usage.num_experts
-        by_expert = np.zeros((3, layer_store.experts.count), np.int32)
+        by_expert = np.zeros((2, self.usage.num_experts), np.int32)
         self.keep_alive = (by_expert, chosen, staging_indexes)
-        self.misses = <int32_t*>address(by_expert[0], np.int32, num_experts)
-        self.rows_of = <int32_t*>address(by_expert[1], np.int32, num_experts)
-        if prefetch is None:
-            self.staging_index_of = <int32_t*>address(by_expert[2], np.int32, num_experts)
-            self.group = STAGED
-        else:
-            self.staging_index_of = prefetch.staging_index_of
-            self.group = prefetch.group
+        self.misses = <int32_t*>address(by_expert[0], np.int32, 1)
+        self.rows_of = <int32_t*>address(by_expert[1], np.int32, 1)
 
     cdef Outcome run(self, const Context* context) noexcept nogil:
         cdef int num_pairs = context.window.num_rows * self.top_k
         cdef double start = now() if self.splitter.is_serial else 0
-        if not self.slots.usage.record(self.chosen, context.window.num_rows, self.top_k):
+        cdef bint has_pool = self.prefetch is None or not self.prefetch.takes_all
+        if not self.usage.record(self.chosen, context.window.num_rows, self.top_k):
             return BAD_ROUTING
         if self.prefetch is None:
+            self.staging.clear()
+        else:
+            self.prefetch.note_routing()
+        if has_pool:
             self.start_uploads(self.collect_misses(num_pairs))
         self.mark_staged_pairs(num_pairs)
-        if self.num_pool_pairs and self.prefetch is not None:
+        if self.num_pool_pairs and not has_pool:
             return BAD_ROUTING
         add64(&context.counts.experts_hit, num_pairs - self.num_staged_pairs - self.num_pool_pairs, RELEASE)
         add64(&context.counts.experts_staged, self.num_staged_pairs, RELEASE)
@@ -252,7 +212,7 @@ cdef class SplitMisses(Step):
         self.is_submitted = False
         if self.splitter.is_serial:
             return self.submit_and_time(start)
-        if self.layer_store.stagers.is_staging(self.group):
+        if self.is_staging():
             return DONE  # To submit would mean to wait for the stagers, so the pool does its part first.
         return self.submit()
 
@@ -260,28 +220,25 @@ cdef class SplitMisses(Step):
         """Fills `misses`, with the expert that has the most rows first, and returns their number."""
         cdef int expert
         cdef int num_misses = 0
-        memset(self.rows_of, 0, sizeof(int32_t) * self.slots.usage.num_experts)
+        memset(self.rows_of, 0, sizeof(int32_t) * self.usage.num_experts)
         for pair in range(num_pairs):
             expert = self.chosen[pair]
-            if expert < 0:
+            if expert < 0 or self.staging.place_of[expert] >= 0:
                 continue
             if self.rows_of[expert] == 0:
                 self.misses[num_misses] = expert
-                self.staging_index_of[expert] = -1
                 num_misses += 1
             self.rows_of[expert] += 1
         sort_descending(self.misses, num_misses, self.rows_of)
         return num_misses
 
     cdef void start_uploads(self, int num_misses) noexcept nogil:
-        cdef int count = self.splitter.num_uploads(self.misses, self.rows_of, num_misses, self.capacity)
-        for index in range(count):
-            self.staging_index_of[self.misses[index]] = index
-            self.layer_store.start_upload(
-                self.misses[index], self.staging_address + index * self.layer_store.expert_bytes, STAGED
-            )
-        if count:
-            self.layer_store.stagers.commit(STAGED)
+        cdef int room = self.staging.capacity - self.staging.count
+        self.num_uploads = self.splitter.num_uploads(self.misses, self.rows_of, num_misses, room)
+        for index in range(self.num_uploads):
+            self.staging.upload(self.misses[index], STAGED)
+        if self.num_uploads:
+            self.stagers.commit(STAGED)
 
     cdef void mark_staged_pairs(self, int num_pairs) noexcept nogil:
         """Tells the GPU where to find each staged expert, and the pool to skip it."""
@@ -290,20 +247,27 @@ cdef class SplitMisses(Step):
         self.num_pool_pairs = 0
         for pair in range(num_pairs):
             expert = self.chosen[pair]
-            self.staging_indexes[pair] = self.staging_index_of[expert] if expert >= 0 else -1
+            self.staging_indexes[pair] = self.staging.place_of[expert] if expert >= 0 else -1
             if self.staging_indexes[pair] >= 0:
                 self.chosen[pair] = mark_for_gpu(expert)
                 self.num_staged_pairs += 1
             elif expert >= 0:
                 self.num_pool_pairs += 1
 
+    cdef bint is_staging(self) noexcept nogil:
+        if self.prefetch is not None and self.stagers.is_staging(self.prefetch.group):
+            return True
+        return self.stagers.is_staging(STAGED)
+
     cdef Outcome submit(self) noexcept nogil:
         """Launches the staged experts' kernels, which start when the uploads have ended."""
         cdef Outcome outcome = DONE
         self.is_submitted = True
-        # A prefetch is waited for even if no row needs it, since its buffer is about to be used again.
-        if self.num_staged_pairs or self.prefetch is not None:
-            outcome = self.layer_store.stagers.order_kernels_after(self.group)
+        # A prefetch is waited for even if no row needs it, since its memory is about to be used again.
+        if self.prefetch is not None:
+            outcome = self.stagers.order_kernels_after(self.prefetch.group)
+        if outcome == DONE and self.num_uploads:
+            outcome = self.stagers.order_kernels_after(STAGED)
         if outcome == DONE and self.num_staged_pairs and not self.segment.submit():
             return DRIVER_ERROR
         return outcome
@@ -314,7 +278,7 @@ cdef class SplitMisses(Step):
         cdef unsigned spins = 0
         if outcome != DONE:
             return outcome
-        while self.is_gpu_running() and now() - start <= self.layer_store.stagers.timeout_seconds:
+        while self.is_gpu_running() and now() - start <= self.stagers.timeout_seconds:
             relax(spins)
             spins += 1
         self.pool_start = now()
@@ -323,7 +287,7 @@ cdef class SplitMisses(Step):
 
     cdef bint is_gpu_running(self) noexcept nogil:
         if not self.is_submitted:
-            return self.layer_store.stagers.is_staging(self.group)
+            return self.is_staging()
         if self.num_staged_pairs:
             return self.segment.poll_end() == RUNNING
         return self.hits_segment.poll_end() == RUNNING
@@ -335,7 +299,7 @@ cdef class SplitMisses(Step):
                 pool_seconds = now() - self.pool_start
                 self.splitter.pool_seconds += pool_seconds
                 self.splitter.hidden_seconds += min(pool_seconds, self.gpu_seconds)
-        elif self.num_staged_pairs and self.prefetch is None and self.splitter.is_adaptive():
+        elif self.num_uploads and self.splitter.is_adaptive():
             self.splitter.scale_upload_cost(GPU_WAS_LATE if self.is_gpu_running() else GPU_WAS_EARLY)
         return DONE if self.is_submitted else self.submit()
 

@@ -9,7 +9,7 @@ cpdef enum TransferGroup:
     STAGED  # misses that the GPU computes in this layer
     PROMOTED  # experts on their way into the cache
     LOADED  # experts on their way from the file into the RAM cache
-    PREFETCHED  # all missing experts of a layer, for prefill. Every other layer takes the number after this one.
+    PREFETCHED  # missing experts of the next layer, in prefill. Every other layer takes the number after this one.
     READ_AHEAD = 5  # an expert on its way into the RAM cache before any window needs it
 
 cdef enum:
