@@ -24,8 +24,9 @@ from kernels_gpu.drivers.segment import Progress, Segment
 from kernels_gpu.window import NUM_ROWS
 from strata._native.backends.cpu.backend import Backend
 from strata._native.experts.cache import UsageCounts
-from strata._native.experts.misses import JoinMisses, LoadExperts, PrefetchExperts, SplitMisses
+from strata._native.experts.misses import JoinMisses, LoadExperts, SplitMisses
 from strata._native.experts.stagers import TransferGroup
+from strata._native.experts.staging import PrefetchExperts, Staging
 from strata._native.runtime.executor import Counters, Executor, Flag, Outcome, Step
 from strata.experts.cache import CachePolicy, ExpertCache
 from strata.experts.host import HostResources
@@ -182,11 +183,12 @@ class Replay:
     def _miss_steps(self, op: Moe, chosen: NDArray[np.int32]) -> list[Step]:
         slots, store = self._cache.slots[op], self._stores[op]
         size_class = self._limits.size_class(len(chosen))
+        staging = Staging(slots, store, 0, op.experts.count)
         prefetch = None
         if self._layout.is_worth_prefetching(size_class, self._limits):
-            prefetch = PrefetchExperts(slots, store, 0, op.experts.count, 0)
+            prefetch = PrefetchExperts(staging, 0)
         splitter, segment, places = self._cache.splitters[size_class], self._segment, np.empty_like(chosen)
-        split = SplitMisses(slots, store, splitter, prefetch, segment, segment, 0, op.experts.count, chosen, places)
+        split = SplitMisses(staging, splitter, prefetch, segment, segment, chosen, places)
         if prefetch:
             return [prefetch, split, JoinMisses(split)]
         return [split, LoadExperts(store, chosen), JoinMisses(split)]

@@ -10,7 +10,6 @@ from strata._native.backends.cpu.moe import Experts
 from strata._native.experts.misses import LoadExperts
 from strata._native.runtime.executor import Step
 from strata.experts.host import HostResources
-from strata.experts.ram_cache import fill_ram_cache
 from strata.gguf.tensor import Tensor
 from strata.graph.ops.moe import ExpertWeights, Moe
 from strata.host_memory import Floats, Ints
@@ -26,7 +25,6 @@ class PooledExperts:
     """Makes the steps in which the pool computes out = base + the weighted experts of x, from GGUF's blocks."""
 
     def __init__(self, host: HostResources, max_rows: int) -> None:
-        fill_ram_cache(host.layer_stores, host.usage_counts, slots={})  # A GPU's expert cache has done this already.
         self._host = host
         self._max_rows = max_rows
         self._runners: dict[tuple[int, ...], ExpertRunner] = {}
