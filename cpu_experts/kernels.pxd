@@ -10,7 +10,7 @@ cdef enum:
     SUB_BLOCK = 32  # every row is a whole number of these
     NUM_SUB_BLOCKS = 8  # in a super-block
     SUPER_BLOCK = NUM_SUB_BLOCKS * SUB_BLOCK
-    MAX_GEMV_INPUTS = 8  # `matmul` uses GEMM for more. With GEMV, the bits of a result depend on its own input alone
+    MAX_GEMV_INPUTS = 4  # `matmul` uses GEMM for more. With GEMV, the bits of a result depend on its own input alone
     MAX_GEMV_ROWS = 32  # `matmul_in_window` uses only GEMV in a window of up to this many rows
     MATMUL_SCRATCH_BYTES = 1 << 16
 

@@ -2,7 +2,6 @@
 # steps whatever the other inputs are, so its result has the same bits.
 
 cdef enum:
-    MAX_PASS_INPUTS = 4  # that share one pass over the weights
     PREFETCH_BYTES = 2048  # ahead of the reads; the hardware's own prefetcher stops at every page
     CACHE_LINE = 64
 
@@ -142,7 +141,7 @@ cdef inline void gemv_pass_generic(
     cdef Predecoded predecoded[2]
     cdef Predecoded* current = &predecoded[0]
     cdef Predecoded* upcoming = &predecoded[1]
-    cdef Accumulator accs[MAX_PASS_INPUTS]
+    cdef Accumulator accs[MAX_GEMV_INPUTS]
     predecode(first_block, current)
     for row in range(weights.num_rows):
         blocks = <const Block*>(<const char*>first_block + row * weights.row_bytes)
@@ -168,7 +167,7 @@ cdef inline void gemv_pass_generic(
 cdef inline void gemv_pass(
     const Block* blocks, const WeightRows* weights, const Input* inputs, int num_inputs, float* out, size_t out_stride
 ) noexcept nogil:
-    """Reads the weights once, for up to MAX_PASS_INPUTS inputs."""
+    """Reads the weights once, for up to MAX_GEMV_INPUTS inputs."""
     if Block is Q2_0:
         gemv_pass_q2_0(blocks, weights, inputs, num_inputs, out, out_stride)
     else:
@@ -178,20 +177,14 @@ cdef inline void gemv_pass(
 cdef inline void gemv(
     const Block* blocks, const WeightRows* weights, const Input* inputs, int num_inputs, float* out, size_t out_stride
 ) noexcept nogil:
-    """Divides the inputs evenly over as few passes as possible."""
-    cdef int count, passes_left
-    for passes_left in range(ceil_div(num_inputs, MAX_PASS_INPUTS), 0, -1):
-        count = ceil_div(num_inputs, passes_left)
-        if not UNROLL:
-            gemv_pass(blocks, weights, inputs, count, out, out_stride)
-        elif count == 1:  # a constant count keeps the sums in registers
-            gemv_pass(blocks, weights, inputs, 1, out, out_stride)
-        elif count == 2:
-            gemv_pass(blocks, weights, inputs, 2, out, out_stride)
-        elif count == 3:
-            gemv_pass(blocks, weights, inputs, 3, out, out_stride)
-        else:
-            gemv_pass(blocks, weights, inputs, MAX_PASS_INPUTS, out, out_stride)
-        inputs += count
-        out += count * out_stride
-        num_inputs -= count
+    """A constant number of inputs keeps the sums in registers."""
+    if not UNROLL:
+        gemv_pass(blocks, weights, inputs, num_inputs, out, out_stride)
+    elif num_inputs == 1:
+        gemv_pass(blocks, weights, inputs, 1, out, out_stride)
+    elif num_inputs == 2:
+        gemv_pass(blocks, weights, inputs, 2, out, out_stride)
+    elif num_inputs == 3:
+        gemv_pass(blocks, weights, inputs, 3, out, out_stride)
+    elif num_inputs == MAX_GEMV_INPUTS:
+        gemv_pass(blocks, weights, inputs, MAX_GEMV_INPUTS, out, out_stride)

@@ -48,8 +48,8 @@ cdef inline void gemv_pass_q2_0(
     const Q2_0* first_block, const WeightRows* weights, const Input* inputs, int num_inputs, float* out,
     size_t out_stride,
 ) noexcept nogil:
-    cdef PermutedGroup groups[MAX_PASS_INPUTS][CHUNK_GROUPS]
-    cdef Floats sums[MAX_PASS_INPUTS]
+    cdef PermutedGroup groups[MAX_GEMV_INPUTS][CHUNK_GROUPS]
+    cdef Floats sums[MAX_GEMV_INPUTS]
     cdef int chunk, first_column, num_sub_blocks, row, group, i, prefetch_rows = count_prefetch_rows(weights)
     cdef ptrdiff_t prefetch_offset
     cdef const Q2_0* blocks
