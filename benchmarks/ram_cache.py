@@ -45,7 +45,7 @@ Routing = NDArray[np.int32]  # [layers, tokens, top_k]
 VRAM_SHARE = 0.2  # of all experts
 RAM_SHARE = 0.635
 # A chunk of up to so many rows covers this share of the slots.
-COVERED_SHARES = {MAX_SMALL_ROWS: 0, 256: 0.09, 1024: 0.21, 4096: 0.58}
+COVERED_SHARES = {MAX_SMALL_ROWS: 0, 256: 0.08, 1024: 0.17, 4096: 0.44}
 TOP_K = 10
 
 WIDTH = 32

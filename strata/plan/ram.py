@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from strata.backends.gpu.workspace import unpacked_bytes
 from strata.experts.host_store import Storage
 from strata.experts.ram_cache import min_cache_entries
 from strata.gguf.ngram_table import CACHE_BYTES
@@ -81,8 +82,8 @@ class RamPlanner:
             return {"buffers": buffers.host}
         if stage.is_unified:
             return stage.fixed_needs(self.limits) | {"buffers": buffers.host + buffers.on_device}
-        # The CPU has one set of buffers, about as large as a GPU's largest.
-        return stage.fixed_needs(self.limits) | {"buffers": buffers.large or buffers.small}
+        # The CPU has one set of buffers, about as large as a GPU's would be without packing.
+        return stage.fixed_needs(self.limits) | {"buffers": unpacked_bytes(stage.program, self.limits)}
 
     def _best_storage_kind(self, fixed_bytes: int) -> StorageKind:
         """Locking pays only with a GPU, which can then copy or read the experts without the stagers."""

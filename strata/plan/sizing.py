@@ -9,7 +9,7 @@ from strata.kv.formats import KV_FORMATS
 from strata.kv.state import Unit
 from strata.models.model import Model
 from strata.options import MAX_BATCH, ExpertOptions, MemoryOptions
-from strata.plan.hardware import MIB
+from strata.plan.hardware import MIB, SLACK_BYTES
 from strata.plan.pools import MemoryPool, total
 from strata.plan.records import StagePlan, by_pool
 from strata.plan.vram import (
@@ -181,7 +181,14 @@ def _room_for_prefill(pool: MemoryPool, stages: Sequence[StagePlan], limits: Lim
     allowed = max_buffer_bytes(room, options)
     # Up to half is left for each stage's two staging buffers, which hold a layer's experts each.
     staging = 2 * sum(map(_layer_bytes, stages))
-    return allowed - min(allowed / 2, staging)
+    return min(allowed - min(allowed / 2, staging), _left_by_decoding(pool, stages, limits, options) - SLACK_BYTES)
+
+
+def _left_by_decoding(pool: MemoryPool, stages: Sequence[StagePlan], limits: Limits, options: ExpertOptions) -> int:
+    """Returns the VRAM that a card with experts has beyond all that its small windows need."""
+    room = pool.usable_by(len(stages)) - sum(total(stage.fixed_needs(limits)) for stage in stages)
+    staging = sum(small_staging_bytes(stage, room) for stage in stages if stage.moes)
+    return room - staging - second_lowering_bytes(pool, stages, options) - small_buffer_bytes(stages, limits)
 
 
 def _may_exceed_share(
@@ -198,10 +205,8 @@ def _may_exceed_share(
     if _prefill_bytes(stages, with_chunk(limits, half)) > share:
         return False
     chat = replace(limits, context=min(limits.context, TIGHT_CARD_TOKENS))
-    room = pool.usable_by(len(stages)) - sum(total(stage.fixed_needs(chat)) for stage in stages)
-    room -= second_lowering_bytes(pool, stages, options) + small_buffer_bytes(stages, limits)
-    staging = sum(_layer_bytes(stage) + small_staging_bytes(stage, room) for stage in stages if stage.moes)
-    return _prefill_bytes(stages, limits) + staging <= room
+    staging = sum(map(_layer_bytes, stages))
+    return _prefill_bytes(stages, limits) + staging <= _left_by_decoding(pool, stages, chat, options)
 
 
 def _layer_bytes(stage: StagePlan) -> int:

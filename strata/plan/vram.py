@@ -148,7 +148,7 @@ class _Card:
             return layout
 
         buffers = replace(stage, layout=layout).buffers(self.limits)
-        max_bytes = int(max_buffer_bytes(usual_room, self.options))
+        max_bytes = min(int(max_buffer_bytes(usual_room, self.options)), usual_room - buffers.small - SLACK_BYTES)
         if lends_buffers(self.options):
             lent_bytes = self._lent_page_bytes(stage, max(TIGHT_CARD_TOKENS, self.limits.rows))
             max_bytes = max(max_bytes, room + lent_bytes - buffers.small - SLACK_BYTES)

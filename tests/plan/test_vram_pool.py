@@ -71,13 +71,18 @@ def test_an_agent_fits_by_default(plan, gpu, ram, options):
     assert plan("qwen3-30b", gpu, ram, **options).limits.context >= 32768
 
 
-def test_on_8_gib_the_flagship_uploads_a_layer_ahead_and_a_long_context_still_gets_large_chunks(plan):
+def test_on_8_gib_the_flagship_gets_the_largest_chunks_and_a_long_context_still_gets_large_ones(plan):
     result = plan("flash-next", H100, vram_budget="8GiB")
     (stage,) = result.stages
-    assert result.chunk_rows == 2048 and stage.layout.is_worth_prefetching(2048, result.limits)
-    assert len(stage.layout.large_staging) == 2 and total(result.vram) <= 8 * GIB
+    assert result.chunk_rows == 4096 and total(result.vram) <= 8 * GIB
     occupancy = stage.occupancy(result.limits)
-    assert occupancy.fits(2048, [pages_for(12_000)]) and occupancy.fits(1024, [pages_for(60_000)])
+    assert occupancy.fits(4096, [pages_for(30_000)]) and occupancy.fits(2048, [pages_for(55_000)])
+
+
+@pytest.mark.parametrize("mib", range(1700, 3300, 190))
+def test_the_defaults_fit_a_card_that_holds_only_some_layers(plan, mib):
+    result = plan("flash-next", Gpu("small", mib * MIB))
+    assert result.stages[0].gpu and total(result.stages[0].full_vram) < mib * MIB
 
 
 def test_a_static_cache_shares_nothing(plan):

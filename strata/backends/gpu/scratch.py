@@ -22,7 +22,7 @@ class OperandBuffers:
 class ScratchNeeds:
     """A lowering declares these sizes, in words, and the memory plan counts them."""
 
-    buffers: Mapping[str, int] = field(default_factory=dict)  # All ops that name a buffer share it.
+    buffers: Mapping[str, int] = field(default_factory=dict)  # Later ops use the same memory.
     arrivals: int = 0  # Work-groups count themselves in these to find the last one, which resets the count.
     counters: int = 0  # These belong to the op alone, and are zero when a window begins.
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 from kernels_gpu.drivers.base import Buffer
 from kernels_gpu.sources import argmax
+from strata.backends.gpu.lifetimes import Use, lifetimes, share_buffers
 from strata.backends.gpu.lowering import LOWERINGS
-from strata.backends.gpu.scratch import WORD, OperandBuffers, Scratch, ScratchNeeds, ceil_div, operand_words
+from strata.backends.gpu.scratch import WORD, OperandBuffers, Scratch, ceil_div, operand_words
 from strata.backends.window_record import WindowBuffer
 from strata.experts.layout import MAX_SMALL_ROWS, CacheLayout
 from strata.experts.sharing import owners
@@ -24,10 +25,20 @@ Allocate = Callable[[int, bool], Buffer]  # It takes the bytes, and whether they
 class Workspace:
     """Holds the window's buffers on the device."""
 
-    def __init__(self, allocate: Allocate, program: Program, limits: Limits, staging: tuple[int, ...]) -> None:
+    def __init__(
+        self, allocate: Allocate, program: Program, limits: Limits, staging: tuple[int, ...], may_pack: bool = True
+    ) -> None:
+        """Unless it `may_pack`, only values of one width and scratch of one name share memory."""
         self._allocate = allocate
         self.buffers: list[Buffer] = []
-        self.values = self._allocate_values(program, limits)
+        self._needs = {op: LOWERINGS[type(op)].scratch(op, limits) for op in program.ops}
+        self.values: dict[Value, Buffer] = {}
+        self._scratch: dict[Op, dict[str, Buffer]] = {}
+        if may_pack and limits.rows > MAX_SMALL_ROWS:
+            self._allocate_by_lifetime(program, limits)
+        else:  # In decoding, a launch may do the work of several ops. These buffers are too small to matter.
+            self._allocate_scratch_by_name()
+        self._allocate_other_values(program, limits)
         self.operand = self._allocate_operand(program, limits)
         self.page_table = self._allocate_words(WindowBuffer.words(limits, limits.rows))
         self.window = self.page_table.after(WORD * WindowBuffer.table_words(limits))
@@ -35,8 +46,6 @@ class Workspace:
         self.argmax_partials = self._allocate_words(argmax_groups * argmax.PARTIAL_FLOATS)
         self.slot_tables = self._allocate_words(max(1, sum(op.experts.count for op in owners(program.ops))))
 
-        self._needs = {op: LOWERINGS[type(op)].scratch(op, limits) for op in program.ops}
-        self._scratch_buffers = self._allocate_scratch(self._needs)
         self._num_arrivals = max(MIN_ARRIVALS, *(needs.arrivals for needs in self._needs.values()))
         # The arrivals come first, and then each op's counters. One kernel zeroes them all when a window begins.
         self.counters = self._allocate_words(self._num_arrivals + sum(needs.counters for needs in self._needs.values()))
@@ -50,7 +59,7 @@ class Workspace:
         next_counter = self._num_arrivals
         for op, needs in self._needs.items():
             counters = self.counters.after(WORD * next_counter) if needs.counters else None
-            scratch[op] = Scratch({name: self._scratch_buffers[name] for name in needs.buffers}, counters)
+            scratch[op] = Scratch(self._scratch[op], counters)
             next_counter += needs.counters
         return scratch
 
@@ -58,10 +67,30 @@ class Workspace:
         self.buffers.append(self._allocate(WORD * words, False))
         return self.buffers[-1]
 
-    def _allocate_values(self, program: Program, limits: Limits) -> dict[Value, Buffer]:
-        owners = program.assign_buffers()
+    def _allocate_by_lifetime(self, program: Program, limits: Limits) -> None:
+        """Allocates all scratch, and the values that do not outlast their pass."""
+        spans = lifetimes(program)
+        uses: dict[Value | tuple[Op, str], Use] = {value: Use(_words(value, limits), *spans[value]) for value in spans}
+        for index, (op, needs) in enumerate(self._needs.items()):
+            uses |= {(op, name): Use(max(1, words), index, index) for name, words in needs.buffers.items()}
+        sizes, buffer_of = share_buffers(uses)
+        buffers = [self._allocate_words(words) for words in sizes]
+        self.values = {value: buffers[buffer_of[value]] for value in spans}
+        for op, needs in self._needs.items():
+            self._scratch[op] = {name: buffers[buffer_of[op, name]] for name in needs.buffers}
+
+    def _allocate_scratch_by_name(self) -> None:
+        sizes: dict[str, int] = {}
+        for needs in self._needs.values():
+            for name, words in needs.buffers.items():
+                sizes[name] = max(sizes.get(name, 1), words)
+        buffers = {name: self._allocate_words(words) for name, words in sizes.items()}
+        self._scratch = {op: {name: buffers[name] for name in needs.buffers} for op, needs in self._needs.items()}
+
+    def _allocate_other_values(self, program: Program, limits: Limits) -> None:
+        owners = {value: owner for value, owner in program.assign_buffers().items() if value not in self.values}
         buffers = {owner: self._allocate_words(_words(owner, limits)) for owner in dict.fromkeys(owners.values())}
-        return {value: buffers[owner] for value, owner in owners.items()}
+        self.values |= {value: buffers[owner] for value, owner in owners.items()}
 
     def _allocate_operand(self, program: Program, limits: Limits) -> OperandBuffers:
         widths = [1]
@@ -72,13 +101,6 @@ class Workspace:
                 widths.append(op.out.width)
         sizes = operand_words("operand", limits.rows * max(widths))
         return OperandBuffers(*map(self._allocate_words, sizes.values()))
-
-    def _allocate_scratch(self, needs_by_op: dict[Op, ScratchNeeds]) -> dict[str, Buffer]:
-        sizes: dict[str, int] = {}
-        for needs in needs_by_op.values():
-            for name, words in needs.buffers.items():
-                sizes[name] = max(sizes.get(name, 1), words)
-        return {name: self._allocate_words(words) for name, words in sizes.items()}
 
     def _allocate_scratch_pages(self, program: Program, limits: Limits) -> dict[str, Buffer]:
         if limits.rows <= MAX_RING_ROWS:
@@ -162,6 +184,12 @@ def measure(program: Program, limits: Limits, layout: CacheLayout) -> Sizes:
     small = _buffer_sizes(program, limits, layout, min(limits.rows, MAX_SMALL_ROWS))
     large = _buffer_sizes(program, limits, layout, limits.rows) if limits.rows > MAX_SMALL_ROWS else []
     return Sizes(sum(host_sizes), sum(small), sum(large))
+
+
+def unpacked_bytes(program: Program, limits: Limits) -> int:
+    """Returns what the largest window's buffers would take if they did not share memory by their lifetimes."""
+    workspace = Workspace(_pretend_to_allocate, program, limits, staging=(), may_pack=False)
+    return sum(buffer.size for buffer in workspace.buffers)
 
 
 def prefill_buffer_sizes(program: Program, limits: Limits, layout: CacheLayout) -> dict[int, list[int]]:
