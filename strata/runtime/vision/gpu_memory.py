@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from kernels_gpu.drivers.base import ALIGNMENT, Buffer
 from strata.backends.gpu.resident import Resident
 from strata.backends.gpu.scratch import WORD, ceil_div
-from strata.backends.gpu.workspace import Workspace
+from strata.backends.gpu.workspace import Allocate, Workspace
 from strata.gguf.tensor import Tensor
 from strata.graph.patches import ImageArray
 from strata.graph.program import Program
@@ -105,9 +105,14 @@ def measure_weights(layers: list[Layer]) -> tuple[int, int]:
     return max(map(layer_bytes, layers[0::2])), max(map(layer_bytes, layers[1::2]))
 
 
+def sweep_workspace(allocate: Allocate, program: Program, limits: Limits) -> Workspace:
+    """A sweep has too few ops for packing to save memory."""
+    return Workspace(allocate, program, limits, staging=(), may_pack=False)
+
+
 def measure_workspace(layers: list[Layer], limits: Limits) -> int:
     def sweep_bytes(program: Program) -> int:
-        workspace = Workspace(lambda size, on_host: Buffer(0, size, on_host), program, limits, staging=())
+        workspace = sweep_workspace(lambda size, on_host: Buffer(0, size, on_host), program, limits)
         return sum(aligned(buffer.size) for buffer in workspace.buffers)
 
     return max(sweep_bytes(sweep.program) for layer in layers for sweep in layer)

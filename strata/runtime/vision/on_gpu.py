@@ -22,13 +22,12 @@ from strata.backends.gpu.launches import signal_host
 from strata.backends.gpu.lowering import LOWERINGS
 from strata.backends.gpu.scratch import WORD
 from strata.backends.gpu.watchdog import max_work_of
-from strata.backends.gpu.workspace import Workspace
 from strata.graph.patches import ImageArray
 from strata.graph.window import Limits, Pass
 from strata.kv.snapshots import Bytes
 from strata.runtime.gpu_stage import GpuStage
 from strata.runtime.stage import NEVER_CANCELLED
-from strata.runtime.vision.gpu_memory import MAX_CHUNKS_PER_STEP, LayerWeights, Region, TowerMemory
+from strata.runtime.vision.gpu_memory import MAX_CHUNKS_PER_STEP, LayerWeights, Region, TowerMemory, sweep_workspace
 from strata.runtime.vision.progress import Chunk, Cursor, ImageProgress
 from strata.runtime.vision.records import RECORD_WORDS, window_record
 
@@ -140,7 +139,7 @@ class GpuSlice:
     def _context(self, chunk: Chunk, weights: LayerWeights, records: Region) -> Context:
         """The chunk reads and writes its rows of the image's arrays in place."""
         sweep = chunk.sweep
-        workspace = Workspace(Region(self._memory.workspace).take, sweep.program, self._limits, staging=())
+        workspace = sweep_workspace(Region(self._memory.workspace).take, sweep.program, self._limits)
         for value, array in {**sweep.sources, sweep.program.result: sweep.target}.items():
             workspace.values[value] = self._memory.array(array).after(self._image.bytes_of(array, chunk).start)
 
