@@ -45,7 +45,7 @@ def test_a_new_file_is_all_that_a_kernel_or_a_quant_type_takes(tmp_path):
 def test_no_two_variants_share_a_file_and_the_targets_differ_only_for_tensor_cores():
     assert len({variant.path for variant in VARIANTS}) == len(VARIANTS)
     ptx, spv = (set(KERNELS[target]) for target in ("ptx", "spv"))
-    with_tensor_cores = ("attention_", "indexer_scores_", "patch_attention_", "half_matmul_")
+    with_tensor_cores = ("attention_", "indexer_scores_", "patch_attention_", "half_matmul_", "hyper_mix_product_")
     assert all(name.startswith(with_tensor_cores) or WITHOUT_TF32 in name for name in ptx ^ spv)
 
 
