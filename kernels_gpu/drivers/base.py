@@ -68,6 +68,8 @@ class Launch:
     weights: Buffer | None = None  # a hint for prefetching: the groups read these in order, and no kernel writes them
     # It may run together with the previous launch, and with all that this one may. None touches what another writes.
     is_concurrent: bool = False
+    # Its groups are few and long. If it started early, they would crowd on the first multiprocessors to have room.
+    needs_idle_device: bool = False
     timestamps: Buffer | None = None  # receives its start and its end in nanoseconds, if the driver `has_timestamps`
     work: int = 0  # about the most multiply-adds that it can take. 0 stands for few
 

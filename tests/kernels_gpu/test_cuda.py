@@ -101,6 +101,14 @@ def test_only_a_graph_on_a_recent_card_lets_launches_overlap(cuda, monkeypatch, 
     driver.close()
 
 
+def test_a_launch_that_needs_an_idle_device_does_not_start_early(cuda):
+    (launch,) = LAUNCHES
+    driver = open_driver("cuda")
+    driver.segment([launch, launch, replace(launch, needs_idle_device=True), launch], 0, capture=True)
+    assert [launch.starts_early for launch in cuda.launches] == [0, 1, 0, 1]
+    driver.close()
+
+
 @pytest.mark.parametrize("capture", [False, True])
 def test_launches_and_graph_nodes_get_the_bytes_of_their_arguments(cuda, capture):
     pointers = [Buffer(2**40 + 256 * index, 4, on_host=False) for index in range(NUM_TRIPLES)]

@@ -1,6 +1,6 @@
 """The CUDA calls that run for every token, without the GIL. Each sets the thread's current context first."""
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint8_t, uint64_t
 
 from kernels_gpu.drivers.copy_queue cimport MAX_COPY_EVENTS, CopyQueue
 from kernels_gpu.drivers.segment cimport FAILED, FINISHED, RUNNING, NativeSegment, PreparedLaunch, Progress, entry_point
@@ -44,10 +44,12 @@ cdef class CudaSegment(NativeSegment):
     cdef size_t context, stream
     cdef public size_t graph  # once it is set, it replaces the launches
     cdef public bint overlaps  # a launch may start before the previous one has ended, and waits for it by itself
+    cdef const uint8_t[::1] needs_idle_device  # for each launch
 
     def __init__(self, launches, kernels, records, library, size_t context, size_t stream):
         NativeSegment.__init__(self, launches, kernels, records)
         self.is_coherent = True
+        self.needs_idle_device = bytes([launch.needs_idle_device for launch in launches])
         self.context = context
         self.stream = stream
         self.set_context = <HandleCall>entry_point(library, "cuCtxSetCurrent")
@@ -78,7 +80,7 @@ cdef class CudaSegment(NativeSegment):
             launch = &self.launches[index]
             config.grid_x = launch.num_groups
             config.block_x = launch.group_size
-            config.num_attributes = 1 if self.overlaps and index > 0 else 0
+            config.num_attributes = 1 if self.overlaps and index > 0 and not self.needs_idle_device[index] else 0
             code = self.launch_kernel(&config, launch.kernel, launch.arguments, NULL)
             if code != SUCCESS:
                 return code

@@ -63,7 +63,7 @@ def _further_rows(context: Context, op: DeltaNet) -> Items:
     groups = ceil_div(op.weights.head_size, DELTA_SCAN_TILES[context.target].state_rows) * num_heads * context.max_runs
     states = context.resident.state[op]["states"]
     scan = context.launch("delta_scan", groups, prepared=prepared, qkv=qkv, states=states, **common)
-    yield replace(scan, work=_work(op, context.capacity))
+    yield replace(scan, work=_work(op, context.capacity), needs_idle_device=True)
 
     groups = ceil_div(context.capacity * num_heads, FINISHED_HEADS)
     gate = context.columns(op.gate)
