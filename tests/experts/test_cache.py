@@ -269,9 +269,13 @@ def test_bench_tells_hits_staged_and_cpu_experts_apart_and_times_the_overlap():
 
 
 @each_gpu
-@pytest.mark.parametrize("room", [3, 8])
-def test_a_shorter_chunk_prefetches_likely_experts_beside_those_of_the_layer_before(gpu, room):
+@pytest.mark.parametrize(("room", "num_buffers"), [(3, 1), (8, 1), (4, 2)])
+def test_a_shorter_chunk_prefetches_likely_experts_beside_those_of_the_layer_before(
+    gpu, room, num_buffers, monkeypatch
+):
     """The copy queue ruins a target at once, so a prefetch over experts that are still needed would show."""
+    staging = CacheLayout.staging
+    monkeypatch.setattr(CacheLayout, "staging", lambda *arguments: staging(*arguments)[:1] * num_buffers)
     (tokens, logits), flag = expected("qwen4exp"), Flag()
     chunk = Window.of_sequence(tokens, range(8), 96)
     flag.set()

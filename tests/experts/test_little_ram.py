@@ -92,11 +92,11 @@ def test_the_self_test_passes_and_the_logits_hold_while_the_kv_cache_takes_slots
         reply = list(engine.generate(tokens[:80], max_tokens=20, temperature=0, ignore_eos=True))
 
     options |= options_for(gpu) | {"memory_model": "discrete"}
-    with Engine(path, **options) as ample:
+    with drivers_of(Capturing), Engine(path, **options) as ample:  # A real driver would count memory of its own.
         plan = ample.loaded_model.plan
         large_buffers = plan.stages[0].buffers(plan.limits).large
         options["vram_budget"] = total(plan.vram) - plan.vram["expert cache"] - large_buffers // 4
-    with Engine(path, resident_experts=True, **options) as ample:
+    with drivers_of(Capturing), Engine(path, resident_experts=True, **options) as ample:
         budget = budget_for_few_experts(ample)
     with drivers_of(Capturing), Engine(path, ram_budget=budget, **options) as engine:
         tables = engine.loaded_model.stages[0].expert_cache.slot_tables.values()

@@ -82,13 +82,13 @@ cdef class PrefetchShare:
 
 
 cdef class PrefetchLikelyExperts(PrefetchExperts):
-    """Starts to upload only the missing experts that have been used most. Ops take turns with one buffer's two ends."""
+    """Starts to upload only the most used missing experts. Ops take turns with two buffers, or with one's two ends."""
 
     cdef Staging previous
     cdef PrefetchShare share
 
     def __init__(self, Staging staging not None, int op_index, Staging previous, PrefetchShare share not None):
-        """The GPU has yet to compute the experts of the op before, which `previous` has."""
+        """If the op before has the same buffer, `previous` has its experts, which the GPU has yet to compute."""
         if previous is not None and previous.fills_backwards == staging.fills_backwards:
             raise ValueError("consecutive ops must fill the staging buffer from opposite ends")
         PrefetchExperts.__init__(self, staging, op_index)

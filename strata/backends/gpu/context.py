@@ -156,10 +156,10 @@ class Context:
         return op in self.offloaded or self.capacity > BRIEF_ROWS
 
     def staging(self, op: Moe) -> tuple[Buffer | None, int]:
-        """Returns the buffer that this layer's misses are uploaded to, and how many fit there."""
+        """Returns the buffer that this layer's misses are uploaded to, and how many fit there. Two take turns."""
         if not self.workspace.staging:
             return None, 0
-        turn = self.offloaded.index(op) % 2 if self.prefetches_experts else 0
+        turn = self.offloaded.index(op) % len(self.workspace.staging)
         buffer = self.workspace.staging[turn]
         return buffer, min(op.experts.count, buffer.size // op.experts.expert_bytes)
 

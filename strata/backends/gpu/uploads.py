@@ -25,17 +25,19 @@ def plan_uploads(context: Context, cache: ExpertCache, stores: Mapping[Moe, Laye
     slots = for_all_users(cache.slots, context.program.ops)
     can_guess = cache.prefetches_likely_experts(context.capacity, context.workspace.staging)
     guesses = can_guess and not context.prefetches_experts
+    shares_buffer = guesses and len(context.workspace.staging) == 1
     planned = {}
     previous: Uploads | None = None
     for index, op in enumerate(context.offloaded):
         buffer, room = context.staging(op)
-        fills_backwards = guesses and index % 2 == 1
+        fills_backwards = shares_buffer and index % 2 == 1
         uploads = Uploads(Staging(slots[op], stores[op], buffer.address if buffer else 0, room, fills_backwards))
         if context.prefetches_experts:
             uploads.prefetch = labelled(PrefetchExperts(uploads.staging, index), "staging", op.layer)
         elif guesses:
             share = cache.prefetch_shares[context.capacity]
-            prefetch = PrefetchLikelyExperts(uploads.staging, index, previous.staging if previous else None, share)
+            neighbour = previous.staging if previous and shares_buffer else None
+            prefetch = PrefetchLikelyExperts(uploads.staging, index, neighbour, share)
             uploads.prefetch = labelled(prefetch, "staging", op.layer)
         if previous:
             previous.next_prefetch = uploads.prefetch
