@@ -24,7 +24,7 @@ class NgramInput:
         self._row_ids = np.zeros((capacity, len(op.hash.sizes)), np.int64)
 
     def expect(self, sequence: Tokens) -> None:
-        """Prefetches for a token that has just been sampled, so that the disk works while its window is made."""
+        """Prefetches for a token that was just sampled or drafted, so that the disk works until its window."""
         self._table.prefetch(self._hasher.rows(sequence, len(sequence) - 1, len(sequence))[0])
 
     def begin(self, window: Window) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strata._native.runtime.executor import Flag
-from strata.graph.window import Window
+from strata.graph.window import Tokens, Window
 from strata.host_memory import Floats
 from strata.runtime.stage import NEVER_CANCELLED, Stage, wait_for_any
 
@@ -37,6 +37,11 @@ class Pipeline:
         """Tells the stages that nothing needs what these pages of the KV cache hold."""
         for stage in self.stages:
             stage.release_pages(pages)
+
+    def prefetch(self, tokens: Tokens) -> None:
+        """Tells the stages of a token that was just picked or drafted, so that they can start to read what it needs."""
+        for stage in self.stages:
+            stage.prefetch(tokens)
 
     def rows_that_fit(self, page_table: Sequence[int], position: int) -> int:
         """Returns the most rows that a sequence's chunk from `position` on can have on every stage."""

@@ -47,9 +47,7 @@ class Runner:
         return output
 
     def prefetch(self, tokens: list[int]) -> None:
-        """Tells the stages of a token that has just been picked, so that they can start to read what it needs."""
-        for stage in self._pipeline.stages:
-            stage.prefetch(tokens)
+        self._pipeline.prefetch(tokens)
 
     def _prefill(self, batch: Batch, output: BatchOutput) -> None:
         self._sample(batch, self._forward(batch), output)

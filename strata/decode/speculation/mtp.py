@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from strata.kv.sequence import SequenceState
 from strata.runtime.pipeline import Pipeline
-from strata.runtime.runs import Run, build_window
+from strata.runtime.runs import JoinedTokens, Run, build_window
 
 
 def run_mtp(
@@ -28,6 +28,7 @@ def run_mtp(
                 continue
             sequence = run.sequence
             drafts[sequence].append(int(token))
+            pipeline.prefetch(JoinedTokens(sequence.tokens, drafts[sequence]))
             if len(drafts[sequence]) < depths[sequence]:
                 runs.append(Run(sequence, run.end, [int(token)], num_outputs=1, source_rows=[row]))
     return drafts
