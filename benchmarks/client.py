@@ -43,6 +43,7 @@ class Timing:
 
     first_id: int
     prompt_tokens_read: int  # those that did not come from the prefix cache
+    new_tokens: int
     prefill_per_second: float
     decode_per_second: float
     drafts_offered: int
@@ -98,6 +99,7 @@ def _read_reply(response: requests.Response, first_id: int, expected: list[int])
         timing = Timing(
             first_id=first_id,
             prompt_tokens_read=int(timings["prompt_n"]),
+            new_tokens=len(words),
             prefill_per_second=float(timings["prompt_per_second"]),
             decode_per_second=float(timings["predicted_per_second"] or 0),  # a reply of one token has no speed
             drafts_offered=timings.get("draft_n", 0),

@@ -1,4 +1,4 @@
-"""Makes the tables of saved runs. A ratio or a share always comes from one run, and every measured row is listed."""
+"""Makes the tables of saved runs. A ratio or a share always comes from one run, and no measured row is left out."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -62,11 +62,15 @@ def failure_of(row: RowResult, peer_name: str) -> str | None:
 
 
 def _table(runs: Sequence[Run], value_columns: Cells, rows_of: Callable[[Run], Iterator[Cells]]) -> list[str]:
-    """Returns the lines of a table, and none if it has no rows."""
-    table = [[*cells, str(number)] for number, run in enumerate(runs, 1) for cells in rows_of(run)]
-    if not table:
+    """Returns the lines of a table, and none if it has no rows. Of a setup's workload, it has the last run."""
+    latest = {
+        (setup, workload): [setup, workload, *values, str(number)]
+        for number, run in enumerate(runs, 1)
+        for setup, workload, *values in rows_of(run)
+    }
+    if not latest:
         return []
-    table.sort(key=lambda cells: cells[0])
+    table = sorted(latest.values(), key=lambda cells: cells[0])
     columns = ["Stand-in, VRAM", "Workload", *value_columns, "Run"]
     heading, *body = (f"| {' | '.join(cells)} |" for cells in [columns, *table])
     return [heading, "|---" * len(columns) + "|", *body]

@@ -65,8 +65,7 @@ def _offloaded_to_12_gib(
 ) -> Setup:
     """Returns a setup for decode and prefill. `cache_mib` has llama-server's expert cache for each of the two.
 
-    That is what 12 GiB leave beside the dense weights, the KV cache, and the 1,900 or 3,200 MiB that Flash-Next's flags
-    leave for llama-server's buffers.
+    By the peaks that were measured with smaller caches, those sizes fill 12 GiB.
     """
     decode_cache_mib, prefill_cache_mib = cache_mib
     prefill_flags = f"{FRESH_PROMPTS} -c 8192 -ub 4096 -b 4096 {OFFLOAD} {prefill_cache_mib}"
@@ -266,11 +265,11 @@ SETUPS = (
         layers=8,
     ),
     _offloaded_to_12_gib(
-        "oss-12g", "gpt-oss-120b", "gpt-oss-120b", cache_mib=(8800, 7500), start_seconds=22, layers=24
+        "oss-12g", "gpt-oss-120b", "gpt-oss-120b", cache_mib=(9100, 8700), start_seconds=22, layers=24
     ),
-    _offloaded_to_12_gib("air-12g", "GLM-4.5-Air", "glm-4.5-air", cache_mib=(7300, 6000), start_seconds=22, layers=24),
-    _offloaded_to_12_gib("glm-12g", "GLM-4.7-Flash", "glm-4.7-flash", cache_mib=(8800, 7500), start_seconds=13),
-    _offloaded_to_12_gib("gemma-12g", "Gemma 4 26B", "gemma-4-26b", cache_mib=(8000, 6300), start_seconds=13),
+    _offloaded_to_12_gib("air-12g", "GLM-4.5-Air", "glm-4.5-air", cache_mib=(7300, 6550), start_seconds=22, layers=24),
+    _offloaded_to_12_gib("glm-12g", "GLM-4.7-Flash", "glm-4.7-flash", cache_mib=(9550, 9250), start_seconds=13),
+    _offloaded_to_12_gib("gemma-12g", "Gemma 4 26B", "gemma-4-26b", cache_mib=(8400, 7100), start_seconds=13),
     Setup(
         "8b-resident",
         "Qwen3-8B, all resident",

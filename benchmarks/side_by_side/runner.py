@@ -155,7 +155,9 @@ class Runner:
                 figures = row.workload(session)
             into.drafts_offered = sum(timing.drafts_offered for timing in session.timings)
             into.drafts_accepted = sum(timing.drafts_accepted for timing in session.timings)
-            _check_drafts(setup, into.drafts_offered)
+            _check_drafts(
+                setup, into.drafts_offered, has_decoded=any(timing.new_tokens > 1 for timing in session.timings)
+            )
             if self.gpu:
                 into.peak_vram_mib = self.gpu.peak_mib()
             into.figures = figures
@@ -190,9 +192,9 @@ def _in_words(figures: Sequence[Figure]) -> str:
     return "; ".join(f"{figure.label} {format_value(figure.value, figure.unit)} {figure.unit}" for figure in figures)
 
 
-def _check_drafts(setup: Setup, num_drafts: int) -> None:
+def _check_drafts(setup: Setup, num_drafts: int, has_decoded: bool) -> None:
     """A row's label must be true of both engines."""
-    if setup.uses_mtp and not num_drafts:
+    if setup.uses_mtp and has_decoded and not num_drafts:
         raise click.ClickException("The server offered no drafts in a row with MTP.")
     if num_drafts and not setup.uses_mtp:
         raise click.ClickException(f"The server offered {num_drafts} drafts in a row without drafts.")

@@ -76,6 +76,18 @@ def test_every_row_runs_and_both_engines_get_the_same_requests(fakes, tmp_path):
     assert "| Flash-Next, 12 GiB, MTP | decode, sampled | 50.0 | 60.0 | +20% | 32 | 1 |" in text
 
 
+def test_only_a_row_that_decodes_must_have_drafts(fakes, monkeypatch):
+    monkeypatch.delattr(FakeStrata, "flags")  # Its own would make the fake server offer drafts.
+    _, run = fakes("--rows", "flash-8g")
+    prefill, decode = (row.strata for row in run.rows)
+    assert prefill.figures and "offered no drafts" in decode.error
+
+
+def test_a_table_has_the_last_run_of_a_workload():
+    text = render([saved_run("s", [111], [1]), saved_run("s", [222], [1])])
+    assert "| 222 |" in text and "| 111 |" not in text
+
+
 def test_a_row_of_strata_alone_spares_llama_server_and_survives_a_failed_forecast(fakes, tmp_path):
     flags = "--strata-flags", "--no-plan", "--peer-flags", f"--record {tmp_path}/theirs"
     result, run = fakes("--rows", "flash-8g,flash-resident-mtp/*-client*", *flags)
@@ -195,7 +207,7 @@ class Recorder(workloads.Session):
         if cache_prompt:
             num_cached = max((common_length(prompt, known) for known in self.conversations), default=0)
         self.conversations.append(prompt + self.ring.ids(prompt[-1] + 1, num_new))
-        self.timings.append(Timing(prompt[0], len(prompt) - num_cached, 1, 1, 0, 0))
+        self.timings.append(Timing(prompt[0], len(prompt) - num_cached, 1, 1, 1, 0, 0))
         return self.timings[-1]
 
     def show(self, png, num_rows):
