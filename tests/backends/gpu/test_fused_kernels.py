@@ -91,7 +91,7 @@ def reversing_driver():
     return driver
 
 
-@pytest.mark.parametrize("name", ["qwen4exp", "gemma4"])
+@pytest.mark.parametrize("name", ["qwen4exp", "gemma4", "deepseek2"])
 def test_concurrent_launches_give_the_same_bits_in_the_opposite_order(name):
     program = open_model(ModelFile(FIXTURES / f"{name}.gguf")).build_program()
 

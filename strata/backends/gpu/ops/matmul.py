@@ -35,6 +35,7 @@ def lower(context: Context, op: Matmul) -> Items:
 def _products(context: Context, op: Matmul, operand: OperandBuffers) -> Items:
     """Neighbouring matrices of one quant type take one launch, or those of two. Most launches may run together."""
     remaining = joined_matrices(context.program, op.matrices)
+    is_independent = _can_run_beside_previous(context, op)
     num_done = 0
     while remaining:
         matrices = remaining.pop(0)
@@ -45,14 +46,24 @@ def _products(context: Context, op: Matmul, operand: OperandBuffers) -> Items:
             second = remaining.pop(0)
             out = Columns(op.out, out_column, height_of(matrices + second))
             launch = paired_product(context, matrices, second, operand, out, op.scale)
-            yield replace(launch, is_concurrent=out_column > 0)
+            yield replace(launch, is_concurrent=is_independent or out_column > 0)
             num_done += len(second)
         elif can_split(context, op, matrices):
             yield from split_product(context, op, matrices, operand, out_column, bias)
         else:
             for launch in _product_of_one_type(context, op, matrices, operand, out_column, bias):
-                yield replace(launch, is_concurrent=out_column > 0)
+                yield replace(launch, is_concurrent=is_independent or out_column > 0)
         num_done += len(matrices)
+
+
+def _can_run_beside_previous(context: Context, op: Matmul) -> bool:
+    """Tells whether the op before is a product with the same operand. In decoding, neither has any scratch."""
+    if not context.is_decode or context.fusions[op].prepares_for:
+        return False
+    previous = context.ops[context.ops.index(op) - 1]
+    if not isinstance(previous, Matmul) or context.fusions[previous].is_absorbed:
+        return False
+    return previous.operand == op.operand and previous.residual is None and op.residual is None
 
 
 def _is_bare(op: Matmul) -> bool:
