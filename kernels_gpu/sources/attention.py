@@ -125,11 +125,9 @@ def attention(
         num_keys = min(tile.keys, visible.length - first)
         barrier()
         score_tile(scores, tile_queries, num_heads, keys, cache_rows, num_keys, heads.size, tile=tile, bits=key_bits)
+        barrier()
         if has_bias:
             bias_tile(scores, bias, first_query, num_heads, heads.num_query, visible.length - 1 - first, tile=tile)
-            barrier()
-        else:
-            barrier()
         softmax_tile(scores, stats, tile=tile)
         barrier()
         add_values(sums, scores, stats, num_heads, values, cache_rows, num_keys, heads, tile=tile, bits=value_bits)
@@ -187,12 +185,11 @@ def bias_tile(
     scores: Floats, bias: DistanceBias, first_query: int, num_heads: int, heads_per_row: int, distance: int,
     *, tile: AttentionTile,
 ) -> None:  # fmt: skip
-    """Each thread adds to the scores that it has just written. A bias is too small to change LOWEST."""
-    quad = thread_id() // 4
-    for head in range(thread_id() % 4, num_heads, HEADS_PER_QUAD):
+    """Each thread adds to the scores that it takes in `softmax_tile`. A bias is too small to change LOWEST."""
+    for head in range(uniform(sub_group_id()), num_heads, tile.threads // SUB_GROUP_SIZE):
         add_biases(
-            scores + (head * tile.pitch + quad), bias, first_query + head, heads_per_row, distance - quad,
-            count=tile.keys_per_quad, run=1, key_step=tile.quads, score_step=tile.quads,
+            scores + (head * tile.pitch + lane_id()), bias, first_query + head, heads_per_row, distance - lane_id(),
+            count=tile.keys // SUB_GROUP_SIZE, run=1, key_step=SUB_GROUP_SIZE, score_step=SUB_GROUP_SIZE,
         )  # fmt: skip
 
 

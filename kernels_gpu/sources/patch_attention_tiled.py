@@ -16,13 +16,16 @@ from kernels_gpu.language import (
     device,
     exp,
     fma,
+    from_bits,
     from_half,
     group_id,
+    load2,
     load4,
     local_array,
     registers,
     store4,
     thread_id,
+    to_bits,
     uniform,
     unroll,
 )
@@ -139,7 +142,7 @@ def update_softmax(
     new_max = running_max[0]
     for key in unroll(OWN_KEYS):
         new_max = max(scores[key], new_max)
-    new_max = sub_group_max(new_max)
+    new_max = from_bits(uniform(to_bits(sub_group_max(new_max))))
     rescale = exp(running_max[0] - new_max)
     running_max[0] = new_max
     running_sum[0] *= rescale
@@ -153,14 +156,14 @@ def update_softmax(
 
 @device
 def add_values(sums: Floats, weights: Floats, values: Floats) -> None:
-    """Adds the weighted values, four keys at a time. The sums past the head's size are never stored."""
-    for first_key in range(0, TILE_KEYS, 4):
-        key_weights = registers(Floats, 4 * OWN_QUERIES)
+    """Adds the weighted values, two keys at a time. The sums past the head's size are never stored."""
+    for first_key in range(0, TILE_KEYS, 2):
+        key_weights = registers(Floats, 2 * OWN_QUERIES)
         for own in unroll(OWN_QUERIES):
-            load4(key_weights + 4 * own, weights + (own * TILE_KEYS + first_key))
-        for key in unroll(4):
+            load2(key_weights + 2 * own, weights + (own * TILE_KEYS + first_key))
+        for key in unroll(2):
             for i in unroll(OWN_ELEMENTS):
                 value = values[(first_key + key) * PITCH + i * SUB_GROUP_SIZE + lane_id()]
                 for own in unroll(OWN_QUERIES):
                     total = sums + (own * OWN_ELEMENTS + i)
-                    total[0] = fma(key_weights[4 * own + key], value, total[0])
+                    total[0] = fma(key_weights[2 * own + key], value, total[0])
