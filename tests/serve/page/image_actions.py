@@ -67,13 +67,13 @@ def paste(page, png, text=""):
 
 
 def expect_images(scope, names):
-    """Waits until `scope` shows just these images."""
+    """Waits until `scope` shows just these images. Names come first, since it may still show as many others."""
     images = scope.locator(".thumbnail img")
+    for index, name in enumerate(names):
+        expect(images.nth(index)).to_have_attribute("alt", name)
+        expect(images.nth(index)).not_to_have_js_property("naturalWidth", 0)
     expect(images).to_have_count(len(names))
     expect(scope.locator(".thumbnail")).to_have_count(len(names))
-    for image, name in zip(images.all(), names, strict=True):
-        expect(image).to_have_attribute("alt", name)
-        expect(image).not_to_have_js_property("naturalWidth", 0)
 
 
 def in_store(page, call):
