@@ -77,13 +77,12 @@ class RamPlanner:
         return needs
 
     def _stage_needs(self, stage: StagePlan) -> Needs:
+        if stage.gpu is None:  # The CPU has one set of buffers, about as large as a GPU's would be without packing.
+            return stage.fixed_needs(self.limits) | {"buffers": unpacked_bytes(stage.program, self.limits)}
         buffers = stage.buffers(self.limits)
-        if not stage.pool.is_ram:
-            return {"buffers": buffers.host}
         if stage.is_unified:
             return stage.fixed_needs(self.limits) | {"buffers": buffers.host + buffers.on_device}
-        # The CPU has one set of buffers, about as large as a GPU's would be without packing.
-        return stage.fixed_needs(self.limits) | {"buffers": unpacked_bytes(stage.program, self.limits)}
+        return {"buffers": buffers.host}
 
     def _best_storage_kind(self, fixed_bytes: int) -> StorageKind:
         """Locking pays only with a GPU, which can then copy or read the experts without the stagers."""
