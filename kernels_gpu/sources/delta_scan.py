@@ -138,8 +138,9 @@ def _for_the_target(target: str) -> Iterator[Specialization]:
 def delta_scan(
     prepared: Prepared, qkv: Strided, window: Ints, layer: Layer, states: Floats, *, tile: DeltaScanTile
 ) -> None:
-    """For each token: S = decay * S + beta * (v - decay * S · k) kᵀ, and output = S · q.
+    """Runs the delta rule's recurrence over the rows of each run that follow its leading ones.
 
+    Each token sets S = decay * S + beta * (v - decay * S · k) kᵀ, and its output is S · q.
     A token's S · k is computed together with the output of the token before, so that both share their shuffles. The
     tokens pass through local memory, where one stage arrives while the other is used.
     Grid: tiles of the state's rows, by heads, by runs.

@@ -171,7 +171,7 @@ cdef class SplitMisses(Step):
         self, Staging staging not None, MissSplitter splitter not None, PrefetchExperts prefetch,
         Segment hits_segment not None, Segment segment, chosen, staging_indexes,
     ):
-        """With a `prefetch`, some or all of the misses are on their way to the staging buffer already."""
+        """`prefetch` is the earlier step, if any, that has begun to upload missing experts to `staging`."""
         if (segment is None and staging.capacity) or (prefetch is not None and prefetch.staging is not staging):
             raise ValueError("the staging buffer, its kernels and its prefetch do not belong together")
         self.staging = staging
